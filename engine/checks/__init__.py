@@ -1,0 +1,1 @@
+"""The checks: reference, sharding, gradient and expect."""

@@ -1,0 +1,1 @@
+"""Tensor values: made, read and saved."""

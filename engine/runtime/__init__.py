@@ -1,0 +1,1 @@
+"""Running rank programs, played or real."""

@@ -1,0 +1,1 @@
+"""From a described loop nest or product to something callable."""

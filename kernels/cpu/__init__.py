@@ -1,0 +1,1 @@
+"""Kernels as C, built by the system compiler."""

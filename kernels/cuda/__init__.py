@@ -1,0 +1,1 @@
+"""Kernels as CUDA, built by NVRTC."""

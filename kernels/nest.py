@@ -1,0 +1,126 @@
+"""A loop nest with several outputs: the description of all fused element-wise work and reductions.
+
+The loops run over batches x rows x columns. Each value is computed from earlier ones, which it names
+by position. A value varies along some of the three loops and is computed only as often as it varies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardlab.schema.dtypes import DType, Number
+
+Combiner = Literal["sum", "max", "min"]
+"""NaN passes through `max` and `min`. Integer sums wrap."""
+
+Walk = tuple[tuple[int, int], ...]
+"""How one loop's counter becomes an offset: its digits as (size, stride), major first.
+
+The sizes multiply to the loop's length. An empty walk does not vary along that loop.
+"""
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element that one iteration touches, in elements from the start of a kernel argument."""
+
+    argument: int
+    dtype: DType
+    batch: Walk = ()
+    row: Walk = ()
+    column: Walk = ()
+
+
+@dataclass(frozen=True)
+class Load:
+    access: Access
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A load `index * stride` elements further on; zero unless 0 <= index < limit. `index` is int64."""
+
+    access: Access
+    index: int
+    stride: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number that `dtype` holds exactly, written as `repr` gives it so that -0.0 and NaN compare."""
+
+    text: str
+    dtype: DType
+
+    @property
+    def number(self) -> Number:
+        return (lambda text: text == "True", int, float, complex)[self.dtype.kind](self.text)
+
+
+@dataclass(frozen=True)
+class Counter:
+    """The sum of the three walks' offsets, as int64."""
+
+    batch: Walk = ()
+    row: Walk = ()
+    column: Walk = ()
+
+
+@dataclass(frozen=True)
+class Convert:
+    """A cast: rounds to nearest even, saturates floats into integers with NaN as 0, wraps integers."""
+
+    operand: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A C expression over `{0}`, `{1}`, ..., converted to `dtype`.
+
+    For the last operand's dtype, `{T}` is its C type, `{U}` an unsigned type of at least 32 bits that
+    holds it, and `{f}` the suffix of its math functions ("f" or ""). float16 and bfloat16 values are
+    held as floats. Complex values have `+ - * / == !=` and C's `cexp cabs conj creal cimag`.
+    """
+
+    template: str
+    operands: tuple[int, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """`operand` combined along one loop. Never float16 or bfloat16: those are converted first.
+
+    Along "columns" it gives one value per row, which later values may use. Along "rows" it is complete
+    only when the kernel ends, so it can only be stored; it varies along the columns if `operand` does.
+    """
+
+    operand: int
+    combiner: Combiner
+    along: Literal["rows", "columns"]
+
+
+Value = Load | Lookup | Constant | Counter | Convert | Apply | Reduce
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes a value, converted if `access` has another dtype. It may vary along more loops than the
+    value does. Nothing that a kernel stores overlaps anything that it loads."""
+
+    value: int
+    access: Access
+
+
+@dataclass(frozen=True)
+class Nest:
+    """No loop is empty. Results do not depend on the number of threads, or on which values are stored."""
+
+    batches: int
+    rows: int
+    columns: int
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
