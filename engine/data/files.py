@@ -1,0 +1,202 @@
+"""Tensors in .npy, .npz and .safetensors files: read by slice, written whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+from numpy.lib import format as npy
+from safetensors import SafetensorError, safe_open
+
+from shardlab.engine.data.sources import is_numeric
+from shardlab.schema.dtypes import DType
+from shardlab.schema.errors import ShardlabError
+
+_SAFETENSORS_DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "C64": np.dtype("<c8"),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{sign}{8 * size}": np.dtype(f"<{sign.lower()}{size}") for sign in "IU" for size in (1, 2, 4, 8)},
+}
+
+_BAD_HEADER = (ValueError, TypeError, SyntaxError, TokenError, SafetensorError)
+_BAD_ARCHIVE = (EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a file. What it holds is judged when it is read, so that unused entries do no harm."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+    fortran_order: bool = False
+    member: str | None = None
+    """Its name in the archive, for .npz. `offset` then counts from the member's start."""
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if self.member or self.fortran_order:
+            return self._whole[start:stop]
+        return self._read_as_stored(start, stop)
+
+    def array(self) -> np.ndarray:
+        return self.read(0, math.prod(self.shape)).reshape(self.shape)
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        """For data that cannot be read by slice: an archive's checksum covers all of a member."""
+        stored = self._read_as_stored(0, math.prod(self.shape))
+        return stored.reshape(self.shape, order="F" if self.fortran_order else "C").ravel()
+
+    def _read_as_stored(self, start: int, stop: int) -> np.ndarray:
+        if not is_numeric(self.dtype):
+            what = f"'{self.key}' in {self.path}" if self.key else self.path
+            held = "Python objects, which are never unpickled" if self.dtype.hasobject else self.dtype
+            raise ShardlabError(f"{what} is not numeric data that shardlab reads: it holds {held}")
+        # Plain reads, because the pages of a mapped file would count as resident memory.
+        with _reading(self.path), self._open() as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            values = np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype, stop - start)
+        return values if self.dtype.isnative else values.astype(self.dtype.newbyteorder())
+
+    def _open(self) -> IO[bytes]:
+        if self.member is None:
+            return self.path.open("rb")
+        with zipfile.ZipFile(self.path) as archive:
+            return archive.open(self.member)
+
+
+def open_tensors(path: Path) -> dict[str, Stored]:
+    """A file's tensors by key, from its headers alone. The one tensor of a .npy file has the key ""."""
+    readers = {".npy": _open_npy, ".npz": _open_npz, ".safetensors": _open_safetensors}
+    if path.suffix.lower() not in readers:
+        raise ShardlabError(f"cannot read {path}: tensors come from .npy, .npz or .safetensors files")
+    with _reading(path), path.open("rb") as file:
+        return readers[path.suffix.lower()](path, file)
+
+
+def _open_npy(path: Path, file: IO[bytes]) -> dict[str, Stored]:
+    return {"": _read_npy_header(path, file, path.stat().st_size)}
+
+
+def _open_npz(path: Path, file: IO[bytes]) -> dict[str, Stored]:
+    tensors = []
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith(".npy"):
+                with archive.open(member) as stream:
+                    tensors.append(_read_npy_header(path, stream, member.file_size, member.filename))
+    return {tensor.key: tensor for tensor in tensors}
+
+
+def _read_npy_header(path: Path, file: IO[bytes], size: int, member: str | None = None) -> Stored:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(file)
+    if dtype == np.dtype("V2"):  # NumPy has no name for bfloat16, and saves it as two raw bytes.
+        dtype = DType.BFLOAT16.numpy
+    if not dtype.hasobject and file.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise EOFError(f"the data ends before the shape {list(shape)} is filled")
+    return Stored(path, (member or "").removesuffix(".npy"), shape, dtype, file.tell(), fortran_order, member)
+
+
+def _open_safetensors(path: Path, file: IO[bytes]) -> dict[str, Stored]:
+    # The library vouches for the header, but does not tell where each tensor starts.
+    with safe_open(path, framework="numpy") as checked:
+        keys = checked.keys()
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    tensors = {}
+    for key in keys:
+        entry = header[key]
+        dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], np.dtype("V"))
+        tensors[key] = Stored(path, key, tuple(entry["shape"]), dtype, file.tell() + entry["data_offsets"][0])
+    return tensors
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise ShardlabError(f"cannot read {path}: no such file") from None
+    except OSError as error:
+        raise ShardlabError(f"cannot read {path}: {error.strerror or error}") from error
+    except (*_BAD_HEADER, *_BAD_ARCHIVE) as error:
+        cause = f"it is truncated, corrupt or not a {path.suffix.lower()} file ({error})"
+        raise ShardlabError(f"cannot read {path}: {cause}") from error
+
+
+def check_savable(path: Path, dtypes: Mapping[str, DType]) -> None:
+    """Refuses, before any work is done, what `save_tensors` could not write."""
+    if path.suffix.lower() not in (".npz", ".safetensors"):
+        raise ShardlabError(f"cannot write {path}: tensors are saved as .npz or .safetensors")
+    _check_writable(path)
+    if path.suffix.lower() == ".safetensors":
+        for key, dtype in dtypes.items():
+            if dtype is DType.COMPLEX128 or key == "__metadata__":
+                cause = f".safetensors cannot hold the {dtype} tensor '{key}'"
+                raise ShardlabError(f"cannot write {path}: {cause}", hint="save to an .npz file")
+
+
+def save_tensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    check_savable(path, {key: DType(array.dtype.name) for key, array in arrays.items()})
+    write = _write_npz if path.suffix.lower() == ".npz" else safetensors.numpy.save_file
+    with atomic_write(path) as draft:
+        write(arrays, draft)
+
+
+def _write_npz(arrays: dict[str, np.ndarray], path: Path) -> None:
+    # np.savez takes keys as keyword arguments, and would mistake `file` and `allow_pickle` for its own.
+    with zipfile.ZipFile(path, "w") as archive:
+        for key, array in arrays.items():
+            portable = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, portable, allow_pickle=False)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Gives the path of a draft to write, which takes the place of `path` only if the block succeeds."""
+    _check_writable(path)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".shardlab-{secrets.token_hex(8)}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        # Some writers swap the draft for a private file of their own.
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
+        draft.chmod(mode)
+        draft.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise ShardlabError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_writable(path: Path) -> None:
+    if not os.path.isdir(path.parent):
+        raise ShardlabError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if os.path.exists(path) and not path.is_file():
+        raise ShardlabError(f"cannot write {path}: it is a folder or a device, not a file")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise ShardlabError(f"cannot write {path}: permission denied")
