@@ -1,0 +1,158 @@
+"""What each kernel description means, in NumPy. It shares no code with the back ends."""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from scipy import special
+
+from shardlab.kernels.nest import Apply, Constant, Convert, Counter, Load, Lookup, Nest, Reduce
+from shardlab.kernels.routines import Attention, Product, Scatter, Transfer
+from shardlab.schema.dtypes import DType, Kind
+
+FUNCTIONS = {
+    **{
+        name: getattr(np, name)
+        for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sqrt"]
+    },
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
+    **{"erf": special.erf, "erfc": special.erfc, "bessel_i0e": special.i0e, "bessel_i1e": special.i1e},
+    **{"fabs": np.abs, "cexp": np.exp, "cabs": np.abs, "conj": np.conj},
+}
+TEMPLATES = {
+    **{name + "{f}({0})": function for name, function in FUNCTIONS.items()},
+    "pow{f}({0}, {1})": np.power,
+    "atan2{f}({0}, {1})": np.arctan2,
+    "{0} + {1}": np.add,
+    "{0} - {1}": np.subtract,
+    "{0} * {1}": np.multiply,
+    "{0} / {1}": np.divide,
+    "{0} < {1}": np.less,
+    "{0} == {1}": np.equal,
+    "{0} ? {1} : {2}": np.where,
+    "({T})(({U}){0} + ({U}){1})": np.add,
+    "({T})(({U}){0} * ({U}){1})": np.multiply,
+}
+COMBINERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def interpret(kernel, arguments):
+    """Runs `kernel` in place on flat arrays, one for each argument."""
+    rules = {Nest: _nest, Product: _product, Scatter: _scatter, Attention: _attention, Transfer: _transfer}
+    with np.errstate(all="ignore"):
+        rules[type(kernel)](kernel, arguments)
+
+
+def widen(array):
+    """Floats as float64, complex numbers as complex128."""
+    if array.dtype.name in ("float16", "bfloat16", "float32"):
+        return array.astype(np.float64)
+    return array.astype(np.complex128) if array.dtype.kind == "c" else array
+
+
+def cast(array, dtype):
+    array = widen(np.asarray(array))
+    if dtype is DType.BOOL:
+        return array != 0
+    if dtype.kind is not Kind.COMPLEX:
+        array = array.real
+    if dtype.kind is Kind.INTEGER and array.dtype.kind == "f":
+        limits = np.iinfo(dtype.numpy)
+        inside = np.where((array > limits.min) & (array < limits.max), array, 0).astype(dtype.numpy)
+        return np.where(array >= limits.max, limits.max, np.where(array <= limits.min, limits.min, inside))
+    if dtype is DType.BFLOAT16:  # ml_dtypes goes through float32, and so rounds twice.
+        array = array.astype(np.longdouble)
+        spacing = np.ldexp(1.0, np.maximum(np.frexp(array)[1] - 8, -133))
+        array = (np.rint(array / spacing) * spacing).astype(np.float64)
+    return array.astype(dtype.numpy)
+
+
+def offsets(walks):
+    """The offsets that an access or a counter visits, broadcastable to batches x rows x columns."""
+    along = []
+    for walk in (walks.batch, walks.row, walks.column):
+        visited = np.zeros(1, np.int64)
+        for size, stride in walk:
+            visited = np.add.outer(visited, np.arange(size) * stride).ravel()
+        along.append(visited)
+    return sum(np.ix_(*along))
+
+
+def _nest(nest, arguments):
+    values = []
+    for value in nest.values:
+        match value:
+            case Load(access):
+                result = arguments[access.argument][offsets(access)]
+            case Lookup(access, index, stride, limit):
+                inside = (values[index] >= 0) & (values[index] < limit)
+                found = arguments[access.argument][offsets(access) + values[index] * inside * stride]
+                result = np.where(inside, found, np.zeros_like(found))
+            case Constant(_, dtype):
+                result = np.full((1, 1, 1), value.number, dtype.numpy)
+            case Counter():
+                result = offsets(value)
+            case Convert(operand, dtype):
+                result = cast(values[operand], dtype)
+            case Apply(template, operands, dtype):
+                result = cast(TEMPLATES[template](*(widen(values[operand]) for operand in operands)), dtype)
+            case Reduce(operand, combiner, along):
+                axis, length = (1, nest.rows) if along == "rows" else (2, nest.columns)
+                terms = widen(values[operand])
+                terms = np.broadcast_to(terms, (*terms.shape[:axis], length, *terms.shape[axis + 1 :]))
+                result = COMBINERS[combiner].reduce(terms, axis, keepdims=True).astype(values[operand].dtype)
+        values.append(result)
+    for store in nest.stores:
+        places, data = np.broadcast_arrays(offsets(store.access), values[store.value])
+        arguments[store.access.argument][places] = cast(data, store.access.dtype)
+
+
+def _view(array, shape, strides):
+    return as_strided(array, shape, [stride * array.itemsize for stride in strides])
+
+
+def _product(product, arguments):
+    m, n, k = product.m, product.n, product.k
+    layouts = zip(arguments, ((m, k), (k, n), (m, n)), (product.a, product.b, product.c), strict=True)
+    a, b, c = (_view(array, product.batch + shape, strides) for array, shape, strides in layouts)
+    c[...] = cast(widen(a) @ widen(b), product.dtype)
+
+
+def _scatter(scatter, arguments):
+    updates, indices, table = arguments
+    updates = widen(updates).reshape(scatter.outer, scatter.count, scatter.inner)
+    sums = np.zeros((scatter.outer, scatter.rows, scatter.inner), updates.dtype)
+    inside = (indices >= 0) & (indices < scatter.rows)
+    np.add.at(sums, (slice(None), indices[inside]), updates[:, inside])
+    table[:] = sums.ravel()
+
+
+def _transfer(transfer, arguments):
+    sources = [widen(_view(array, transfer.shape, transfer.source_strides)) for array in arguments[:-1]]
+    combined = COMBINERS[transfer.combiner].reduce(sources)
+    _view(arguments[-1], transfer.shape, transfer.target_strides)[...] = cast(combined, transfer.dtype)
+
+
+def attention_shapes(batch, group, queries, keys, depth, value_depth):
+    """The shapes of the backward pass's arguments, the first six of which are the forward pass's."""
+    rows = (*batch, group, queries)
+    q, k, v, out = (*rows, depth), (*batch, keys, depth), (*batch, keys, value_depth), (*rows, value_depth)
+    return [q, k, v, (), out, rows, out, q, k, v]
+
+
+def _attention(kernel, arguments):
+    sizes = kernel.batch, kernel.group, kernel.queries, kernel.keys, kernel.depth, kernel.value_depth
+    views = list(map(_view, arguments, attention_shapes(*sizes), kernel.strides))
+    q, k, v = widen(views[0]), widen(views[1])[..., None, :, :], widen(views[2])[..., None, :, :]
+    hidden = np.arange(kernel.keys) > np.arange(kernel.queries)[:, None] + views[3]
+    scores = np.where(hidden & kernel.causal, -math.inf, kernel.scale * q @ k.mT)
+    lse = special.logsumexp(scores, axis=-1)
+    weights = np.where(hidden & kernel.causal, 0, np.exp(scores - lse[..., None]))
+    results = [weights @ v, lse]
+    if kernel.backward:
+        dout = widen(views[6])
+        dweights = dout @ v.mT
+        dscores = kernel.scale * weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
+        results = [dscores @ k, (dscores.mT @ q).sum(-3), (weights.mT @ dout).sum(-3)]
+    for view, result in zip(views[-len(results) :], results, strict=True):
+        view[...] = result.astype(view.dtype)
