@@ -24,6 +24,12 @@ class Place:
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
 
+    def excerpt(self, width: int = 160) -> tuple[str, int]:
+        """The line, cut down around the column if it is long, and the column's offset in that text."""
+        start = max(0, min(self.column - width // 2, len(self.text) - width))
+        before, after = "..." * (start > 0), "..." * (start + width < len(self.text))
+        return before + self.text[start : start + width] + after, len(before) + self.column - 1 - start
+
 
 class ShardlabError(Exception):
     """A bad spec, file or call, or something missing from the machine."""
@@ -45,7 +51,8 @@ class ShardlabError(Exception):
     def __str__(self) -> str:
         lines = [f"{self.place}: {self.message}" if self.place else self.message]
         if self.place and self.place.text:
-            lines += [f"    {self.place.text}", f"    {' ' * (self.place.column - 1)}^"]
+            text, offset = self.place.excerpt()
+            lines += [f"    {text}", f"    {' ' * offset}^"]
         if self.place and self.place.override:
             lines.append(f"  this value came from an override: {self.place.override}")
         lines += [f"  in {call} at {place}" for call, place in self.calls]
@@ -60,3 +67,19 @@ def suggest(name: str, known: Iterable[str]) -> str | None:
     if close := get_close_matches(name, names, n=1):
         return f"did you mean '{close[0]}'?"
     return f"choose from {', '.join(names)}" if 0 < len(names) <= 16 else None
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: on one line, and short."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def describe(value: object) -> str:
+    """A value that was found in a spec, in YAML's words."""
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if isinstance(value, str):
+        return quoted(value)
+    return "an empty value" if value is None else str(value).lower()

@@ -1,0 +1,131 @@
+"""Where and how a spec runs."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from shardlab.schema.errors import describe, quoted, suggest
+from shardlab.schema.fields import (
+    Amount,
+    Bytes,
+    Count,
+    Flag,
+    Invalid,
+    Model,
+    PositiveCount,
+    one_of,
+    read_by,
+    read_part,
+)
+from shardlab.schema.limits import MAX_DEVICES
+from shardlab.schema.spelling import parse_bytes
+
+DEFAULT_LINK_BANDWIDTH = 3e11
+"""Bytes per second, for every mesh axis that `link_bandwidth` does not name."""
+
+Mode = Literal["graph", "pynative"]
+DeviceTarget = Literal["cpu", "gpu"]
+ParallelMode = Literal["stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel"]
+
+_MODES = one_of("mode", "graph", "pynative", graph_mode="graph", pynative_mode="pynative", eager="pynative")
+_DEVICES = one_of("device", "cpu", "gpu", cuda="gpu")
+_PARALLEL_MODES = one_of(
+    "parallel mode", "stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel"
+)
+
+
+def _read_rate(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise Invalid(f"expected a number above 0, not {describe(value)}")
+    return float(value)
+
+
+def _read_bandwidth(value: Any) -> float:
+    return _read_rate(parse_bytes(value.removesuffix("/s")) if isinstance(value, str) else value)
+
+
+def _read_links(value: Any) -> float | dict[str, float]:
+    if isinstance(value, dict):
+        return {axis: read_part(_read_bandwidth, rate, axis) for axis, rate in value.items()}
+    return _read_bandwidth(value)
+
+
+_RATE = {"type": "number", "exclusiveMinimum": 0}
+_BANDWIDTH = _RATE | {"type": ["number", "string"]}
+_LINKS = {"anyOf": [_BANDWIDTH, {"type": "object", "additionalProperties": _BANDWIDTH}]}
+
+
+class Machine(Model):
+    """The hardware that step times are predicted for."""
+
+    flops: Annotated[float, read_by(_read_rate, _RATE)] = Field(
+        4e14, description="Floating-point operations per second of one device."
+    )
+    memory_bandwidth: Annotated[float, read_by(_read_bandwidth, _BANDWIDTH)] = Field(
+        3e12, description="Bytes per second between one device and its memory."
+    )
+    link_bandwidth: Annotated[float | dict[str, float], read_by(_read_links, _LINKS)] = Field(
+        DEFAULT_LINK_BANDWIDTH,
+        description="Bytes per second between devices: one figure, or one for each mesh axis.",
+    )
+    link_latency: Amount = Field(5e-6, description="Seconds that a message between devices takes to start.")
+
+
+class Context(Model):
+    """Where and how the network runs."""
+
+    mode: Annotated[Mode, _MODES] = Field(
+        "graph", description="`graph` compiles and fuses; `pynative` runs one operator at a time."
+    )
+    device_target: Annotated[DeviceTarget, _DEVICES] = Field("cpu", description="The kind of device.")
+    parallel_mode: Annotated[ParallelMode, _PARALLEL_MODES] = Field(
+        default_factory=lambda: "stand_alone",
+        description="Who picks the cuts. By default `stand_alone` on one device, else `semi_auto_parallel`.",
+    )
+    device_num: PositiveCount = Field(
+        default_factory=lambda: 1, description="How many devices. By default the mesh's size, or 1."
+    )
+    mesh: dict[str, PositiveCount] = Field({}, description="The size of each named axis, major first.")
+    global_rank: Count = Field(0, description="The rank whose blocks the report shows.")
+    gradient_fp32_sync: Flag = Field(
+        True, description="Sum the gradient of a tensor that is cast before use in the wider dtype."
+    )
+    memory_limit: Bytes | None = Field(None, description="Bytes per device that `auto_parallel` must fit.")
+    machine: Machine = Field(
+        default_factory=Machine, description="The hardware that times are predicted for."
+    )
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**64)] = Field(
+        0, description="With a tensor's name, this decides its random values."
+    )
+
+    @model_validator(mode="after")
+    def _resolve_devices(self) -> Self:
+        devices = self._count_devices()
+        if self.global_rank >= devices:
+            message = f"there is no rank {self.global_rank}: ranks go from 0 to {devices - 1}"
+            raise Invalid(message, "lower `global_rank`, or raise `device_num`", ("global_rank",))
+        links = self.machine.link_bandwidth
+        for axis in links if isinstance(links, dict) else ():
+            if axis not in self.mesh:
+                hint = suggest(axis, self.mesh) or "name it in `context.mesh`"
+                raise Invalid(
+                    f"unknown mesh axis {quoted(axis)}", hint, ("machine", "link_bandwidth", axis), True
+                )
+        # These defaults depend on other keys, and the model is frozen.
+        object.__setattr__(self, "device_num", devices)
+        if devices > 1 and "parallel_mode" not in self.model_fields_set:
+            object.__setattr__(self, "parallel_mode", "semi_auto_parallel")
+        return self
+
+    def _count_devices(self) -> int:
+        devices = math.prod(self.mesh.values()) if self.mesh else self.device_num
+        if devices > MAX_DEVICES:
+            at = "mesh" if self.mesh else "device_num"
+            raise Invalid(f"too many devices: the limit is {MAX_DEVICES:,}", at=(at,))
+        if devices != self.device_num and "device_num" in self.model_fields_set:
+            message = f"device_num is {self.device_num}, but the mesh has {devices} devices"
+            raise Invalid(message, "leave `device_num` out: the mesh gives it", ("device_num",))
+        return devices
