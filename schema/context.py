@@ -62,43 +62,49 @@ class Machine(Model):
     """The hardware that step times are predicted for."""
 
     flops: Annotated[float, read_by(_read_rate, _RATE)] = Field(
-        4e14, description="Floating-point operations per second of one device."
+        default=4e14, description="Floating-point operations per second of one device."
     )
     memory_bandwidth: Annotated[float, read_by(_read_bandwidth, _BANDWIDTH)] = Field(
-        3e12, description="Bytes per second between one device and its memory."
+        default=3e12, description="Bytes per second between one device and its memory."
     )
     link_bandwidth: Annotated[float | dict[str, float], read_by(_read_links, _LINKS)] = Field(
-        DEFAULT_LINK_BANDWIDTH,
+        default=DEFAULT_LINK_BANDWIDTH,
         description="Bytes per second between devices: one figure, or one for each mesh axis.",
     )
-    link_latency: Amount = Field(5e-6, description="Seconds that a message between devices takes to start.")
+    link_latency: Amount = Field(
+        default=5e-6, description="Seconds that a message between devices takes to start."
+    )
 
 
 class Context(Model):
     """Where and how the network runs."""
 
     mode: Annotated[Mode, _MODES] = Field(
-        "graph", description="`graph` compiles and fuses; `pynative` runs one operator at a time."
+        default="graph", description="`graph` compiles and fuses; `pynative` runs one operator at a time."
     )
-    device_target: Annotated[DeviceTarget, _DEVICES] = Field("cpu", description="The kind of device.")
+    device_target: Annotated[DeviceTarget, _DEVICES] = Field(default="cpu", description="The kind of device.")
     parallel_mode: Annotated[ParallelMode, _PARALLEL_MODES] = Field(
-        default_factory=lambda: "stand_alone",
+        default="stand_alone",
         description="Who picks the cuts. By default `stand_alone` on one device, else `semi_auto_parallel`.",
     )
     device_num: PositiveCount = Field(
-        default_factory=lambda: 1, description="How many devices. By default the mesh's size, or 1."
+        default=1, description="How many devices. By default the mesh's size, or 1."
     )
-    mesh: dict[str, PositiveCount] = Field({}, description="The size of each named axis, major first.")
-    global_rank: Count = Field(0, description="The rank whose blocks the report shows.")
+    mesh: dict[str, PositiveCount] = Field(
+        default={}, description="The size of each named axis, major first."
+    )
+    global_rank: Count = Field(default=0, description="The rank whose blocks the report shows.")
     gradient_fp32_sync: Flag = Field(
-        True, description="Sum the gradient of a tensor that is cast before use in the wider dtype."
+        default=True, description="Sum the gradient of a tensor that is cast before use in the wider dtype."
     )
-    memory_limit: Bytes | None = Field(None, description="Bytes per device that `auto_parallel` must fit.")
+    memory_limit: Bytes | None = Field(
+        default=None, description="Bytes per device that `auto_parallel` must fit."
+    )
     machine: Machine = Field(
         default_factory=Machine, description="The hardware that times are predicted for."
     )
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**64)] = Field(
-        0, description="With a tensor's name, this decides its random values."
+        default=0, description="With a tensor's name, this decides its random values."
     )
 
     @model_validator(mode="after")

@@ -16,8 +16,8 @@ CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_a
 class Expected(Data):
     """One expected output or gradient."""
 
-    rtol: Amount | None = Field(None, description="The relative tolerance for this value.")
-    atol: Amount | None = Field(None, description="The absolute tolerance for this value.")
+    rtol: Amount | None = Field(default=None, description="The relative tolerance for this value.")
+    atol: Amount | None = Field(default=None, description="The absolute tolerance for this value.")
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -38,16 +38,26 @@ _Kind = Annotated[CollectiveKind, one_of("collective", *get_args(CollectiveKind)
 class Expect(Model):
     """Values and budgets that `check` holds the spec to."""
 
-    outputs: dict[str, _Expected] = Field({}, description="Expected values of outputs and named layers.")
-    grads: dict[str, _Expected] = Field({}, description="Expected gradients of inputs and params.")
-    file: Name | None = Field(None, description="Golden results, keyed as `--save` keys them.")
-    rtol: Amount | None = Field(None, description="The relative tolerance. The default depends on the dtype.")
-    atol: Amount | None = Field(None, description="The absolute tolerance. The default depends on the dtype.")
-    finite: Flag = Field(False, description="No result may hold a NaN or an infinity.")
-    max_comm_bytes: Bytes | None = Field(None, description="The most that a step's collectives may move.")
-    max_peak_bytes: Bytes | None = Field(None, description="The most that one device may hold at once.")
+    outputs: dict[str, _Expected] = Field(
+        default={}, description="Expected values of outputs and named layers."
+    )
+    grads: dict[str, _Expected] = Field(default={}, description="Expected gradients of inputs and params.")
+    file: Name | None = Field(default=None, description="Golden results, keyed as `--save` keys them.")
+    rtol: Amount | None = Field(
+        default=None, description="The relative tolerance. The default depends on the dtype."
+    )
+    atol: Amount | None = Field(
+        default=None, description="The absolute tolerance. The default depends on the dtype."
+    )
+    finite: Flag = Field(default=False, description="No result may hold a NaN or an infinity.")
+    max_comm_bytes: Bytes | None = Field(
+        default=None, description="The most that a step's collectives may move."
+    )
+    max_peak_bytes: Bytes | None = Field(
+        default=None, description="The most that one device may hold at once."
+    )
     collectives: dict[_Pass, dict[_Kind, Count]] | None = Field(
-        None,
+        default=None,
         description="For `forward` and `backward`, the exact count of each kind: "
         + ", ".join(get_args(CollectiveKind)),
     )

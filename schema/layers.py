@@ -37,15 +37,21 @@ class Layer(Pins):
     model_config = ConfigDict(extra="allow")
 
     op: Name = Field(description="An operator, a function, or an earlier layer that holds a function.")
-    name: Name | None = Field(None, description="What later layers, pins and reports call the result.")
+    name: Name | None = Field(
+        default=None, description="What later layers, pins and reports call the result."
+    )
     inputs: (
         Annotated[tuple[Any, ...], read_by(_read_inputs, ENTRY_SCHEMA | {"items": ENTRY_SCHEMA})] | None
-    ) = Field(None, description="Names, numbers, and lists of those as tuples. By default the layer before.")
+    ) = Field(
+        default=None, description="Names, numbers, and lists of those as tuples. By default the layer before."
+    )
     dims: Dims = Field(default_factory=dict, description="On a call: dims to set inside the function.")
     repeat: WrittenSize | None = Field(
-        None, description="On a call: how many times, each result becoming the next first input."
+        default=None, description="On a call: how many times, each result becoming the next first input."
     )
-    recompute: Flag = Field(False, description="On a call: run it again in the backward pass to save memory.")
+    recompute: Flag = Field(
+        default=False, description="On a call: run it again in the backward pass to save memory."
+    )
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -57,15 +63,16 @@ class Function(Model):
 
     args: Names = Field(description="The names of the arguments.")
     types: tuple[Annotated[Literal["number", "tensor"], one_of("type", "number", "tensor")], ...] | None = (
-        Field(None, description="For an overload: `number` or `tensor` for each argument.")
+        Field(default=None, description="For an overload: `number` or `tensor` for each argument.")
     )
-    params: dict[str, Tensor] = Field({}, description="Weights, of which each call has its own.")
-    layers: tuple[Layer, ...] = Field((), description="The body, in order.")
+    params: dict[str, Tensor] = Field(default={}, description="Weights, of which each call has its own.")
+    layers: tuple[Layer, ...] = Field(default=(), description="The body, in order.")
     returns: Annotated[Any, read_by(read_entry, ENTRY_SCHEMA)] | None = Field(
-        None, description="The result: a name, a number or a list of those. By default the last layer."
+        default=None,
+        description="The result: a name, a number or a list of those. By default the last layer.",
     )
     backward: Function | str | None = Field(
-        None,
+        default=None,
         description="Its gradient rule, or that function's name. The rule takes the arguments, the result "
         "and the result's cotangent, and returns one gradient per argument.",
     )

@@ -104,8 +104,9 @@ class Pins(Model):
     """How a layer is cut, and where a value lives."""
 
     strategy: WrittenStrategy | None = Field(
-        None, description="The cuts that the layer computes under: one layout for each input."
+        default=None, description="The cuts that the layer computes under: one layout for each input."
     )
     layout: WrittenPin | None = Field(
-        None, description="Where the result lives: per dimension, a number of cuts, null or mesh axes."
+        default=None,
+        description="Where the result lives: per dimension, a number of cuts, null or mesh axes.",
     )

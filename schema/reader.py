@@ -64,7 +64,12 @@ def parse(text: str, path: Path) -> Document:
         raise builder.error(f"invalid YAML: {error}", builder.latest) from None
 
 
-def spaced(text: str) -> str:
+def events_of(text: str) -> Iterator[Any]:
+    # ruamel.yaml's C parser reads YAML 1.1, so it is left alone even where it is installed.
+    return YAML(typ="safe", pure=True).parse(_spaced(text))
+
+
+def _spaced(text: str) -> str:
     """Spaces for the tabs that do not indent anything: YAML 1.2 allows those, but the parser does not."""
     if "\t" not in text:
         return text
@@ -75,7 +80,11 @@ def spaced(text: str) -> str:
     )
 
 
-def plain_scalar(text: str) -> Any:
+def is_text(unquoted: str) -> bool:
+    return unquoted not in _WORDS and not _NUMBER.fullmatch(unquoted)
+
+
+def _plain_scalar(text: str) -> Any:
     """What unquoted text means in YAML 1.2's core schema, where `no` and `2024-01-01` are text."""
     if text in _WORDS:
         return _WORDS[text]
@@ -99,7 +108,7 @@ class _Builder:
     def __init__(self, text: str, path: Path) -> None:
         self.path = path
         self.lines = text.split("\n")
-        self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(spaced(text))
+        self.events = events_of(text)
         self.anchors: dict[str, _Anchored | None] = {}
         """None while the anchored value is still being read."""
         self.nodes = 0
@@ -159,8 +168,8 @@ class _Builder:
         tag = event.tag and event.tag.removeprefix(_TAG_PREFIX)
         if isinstance(event, events.ScalarEvent):
             self.count(1, depth)
-            is_text = tag == "str" or (event.style and not tag)
-            node = Node(_whole_characters(event.value) if is_text else plain_scalar(event.value), mark)
+            literal = tag == "str" or (event.style and not tag)
+            node = Node(_whole_characters(event.value) if literal else _plain_scalar(event.value), mark)
         else:
             self.count(1, depth + 1)
             is_list = isinstance(event, events.SequenceStartEvent)

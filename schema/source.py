@@ -54,8 +54,7 @@ class Source:
 
     def __init__(self, text: str, path: Path) -> None:
         self.path = path
-        self.text = text.replace("\r\n", "\n").replace("\r", "\n")
-        self._document = reader.parse(self.text, path)
+        self._document = reader.parse(text.replace("\r\n", "\n").replace("\r", "\n"), path)
         written = self._document.root.value
         if not isinstance(written, dict):
             found = "this file is empty" if written is None else f"this is {describe(written)}"
@@ -112,7 +111,7 @@ class Source:
         document = self._overridden(Combination(case=case, flags=tuple(flags)))
         spec_from(document)
         wanted = rewrite.planned(document, context, pins, strip_pins, folder)
-        return writer.edited(self.text, self._document.root, wanted)
+        return writer.edited(self._document, wanted)
 
     def _overridden(self, combination: Combination) -> Document:
         document = self._with_case(combination.case, within="")

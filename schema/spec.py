@@ -97,22 +97,28 @@ _Case = Annotated[
 class Grad(Model):
     """What is differentiated, and with respect to what."""
 
-    of: Names | None = Field(None, description="The outputs to differentiate. By default all of them.")
-    wrt: Names | None = Field(
-        None, description="The inputs and params that get a gradient. By default all that can have one."
+    of: Names | None = Field(
+        default=None, description="The outputs to differentiate. By default all of them."
     )
-    no_grad: Names = Field((), description="Inputs and params that get no gradient.")
+    wrt: Names | None = Field(
+        default=None,
+        description="The inputs and params that get a gradient. By default all that can have one.",
+    )
+    no_grad: Names = Field(default=(), description="Inputs and params that get no gradient.")
     cotangent: dict[str, Name] = Field(
-        {}, description="For an output, the input that holds its cotangent. By default it is ones."
+        default={}, description="For an output, the input that holds its cotangent. By default it is ones."
     )
 
 
 class Variants(Model):
     """The part of a spec that is read before any override is applied."""
 
-    cases: dict[str, _Case] = Field({}, description="Named sets of overrides, each a path and its new value.")
+    cases: dict[str, _Case] = Field(
+        default={}, description="Named sets of overrides, each a path and its new value."
+    )
     matrix: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(
-        {}, description="For a path, the values to try. `check` runs every combination, for every case."
+        default={},
+        description="For a path, the values to try. `check` runs every combination, for every case.",
     )
 
 
@@ -120,25 +126,32 @@ class Spec(Variants):
     """A network, how it is sharded, and what it must compute."""
 
     version: Annotated[int, read_by(_read_version, {"const": 1})] = Field(
-        1, description="The format version."
+        default=1, description="The format version."
     )
-    name: Text = Field("", description="The name in reports. By default the file's stem.")
-    description: Text = Field("", description="What the spec shows, for reports.")
+    name: Text = Field(default="", description="The name in reports. By default the file's stem.")
+    description: Text = Field(default="", description="What the spec shows, for reports.")
     context: Context = Field(default_factory=Context, description="Where and how it runs.")
-    dtype: WrittenDType = Field(DType.FLOAT32, description="The dtype of every tensor that names none.")
-    dims: Dims = Field({}, description="Named integers for sizes. Each may use those before it.")
-    inputs: dict[str, _Input] = Field({}, description="The tensors and numbers that the network is given.")
-    params: dict[str, Tensor] = Field({}, description="The weights.")
-    functions: dict[str, _Overloads] = Field({}, description="Each a function, or a list of overloads.")
+    dtype: WrittenDType = Field(
+        default=DType.FLOAT32, description="The dtype of every tensor that names none."
+    )
+    dims: Dims = Field(default={}, description="Named integers for sizes. Each may use those before it.")
+    inputs: dict[str, _Input] = Field(
+        default={}, description="The tensors and numbers that the network is given."
+    )
+    params: dict[str, Tensor] = Field(default={}, description="The weights.")
+    functions: dict[str, _Overloads] = Field(
+        default={}, description="Each a function, or a list of overloads."
+    )
     layers: tuple[Layer, ...] = Field(min_length=1, description="The network, in order.")
     outputs: Annotated[tuple[str, ...] | dict[str, Any], read_by(_read_outputs, _OUTPUTS_SCHEMA)] | None = (
         Field(
-            None,
+            default=None,
             description="The results: names, or a mapping of names to entries. By default the last layer.",
         )
     )
     pins: dict[str, Pins] = Field(
-        {}, description="Strategies and layouts by path, with * as a wildcard. They win over those in place."
+        default={},
+        description="Strategies and layouts by path, with * as a wildcard. They win over those in place.",
     )
     grad: Grad = Field(default_factory=Grad, description="What `grad` differentiates.")
     expect: Expect = Field(default_factory=Expect, description="What `check` must find.")

@@ -146,13 +146,18 @@ VALUE_SCHEMA = {"type": ["number", "boolean", "string", "array"]}
 class Data(Model):
     """What a tensor and an expected result both may say."""
 
-    shape: Shape | None = Field(None, description="One size per dimension; [] is 0-d.")
-    dtype: WrittenDType | None = Field(None, description="The type of the elements.")
+    shape: Shape | None = Field(default=None, description="One size per dimension; [] is 0-d.")
+    dtype: WrittenDType | None = Field(default=None, description="The type of the elements.")
     value: Annotated[Number | list[Any], read_by(read_value, VALUE_SCHEMA)] | None = Field(
-        None, description="One number for every element, or nested lists. nan, inf and 1+2j are numbers."
+        default=None,
+        description="One number for every element, or nested lists. nan, inf and 1+2j are numbers.",
     )
-    file: Name | None = Field(None, description="A .npy, .npz or .safetensors file, relative to the spec.")
-    key: Text | None = Field(None, description="The array's name in the file, if it differs from this one.")
+    file: Name | None = Field(
+        default=None, description="A .npy, .npz or .safetensors file, relative to the spec."
+    )
+    key: Text | None = Field(
+        default=None, description="The array's name in the file, if it differs from this one."
+    )
 
     @property
     def value_shape(self) -> tuple[int, ...] | None:
@@ -170,12 +175,13 @@ class Tensor(Data):
     """An input or a param."""
 
     init: Annotated[Init, read_by(_read_init, _INIT_SCHEMA)] | None = Field(
-        None, description="How to fill it. By default normal [0, 1], or uniform [0, 2] for integers and bool."
+        default=None,
+        description="How to fill it. By default normal [0, 1], or uniform [0, 2] for integers and bool.",
     )
     layout: WrittenPin | None = Field(
-        None, description="Where it lives: per dimension, a number of cuts, null or mesh axes."
+        default=None, description="Where it lives: per dimension, a number of cuts, null or mesh axes."
     )
-    reshape: Flag = Field(False, description="Take loaded data of any shape with as many elements.")
+    reshape: Flag = Field(default=False, description="Take loaded data of any shape with as many elements.")
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
