@@ -1,0 +1,45 @@
+"""shardlab, through its Python interface."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from race import Arrays, Step
+
+from shardlab.engine import compile, load, plan
+
+Overrides = dict[str, object]
+
+
+def inputs(spec: Path | str, case: str | None = None, overrides: Overrides | None = None) -> Arrays:
+    """The data that every contender is given."""
+    eager = {**(overrides or {}), "context.mode": "pynative"}
+    program = compile(load(spec, case=case, overrides=eager), grad=True)
+    program.load()
+    return program.inputs()
+
+
+def step(
+    spec: Path | str,
+    arrays: Arrays,
+    case: str | None = None,
+    overrides: Overrides | None = None,
+    files: Sequence[Path] = (),
+) -> Step:
+    program = compile(load(spec, case=case, overrides=overrides or {}), grad=True)
+    program.load(arrays, files=files)
+
+    def results() -> Arrays:
+        found = program.results()
+        named = {**found.outputs, **{f"grad.{name}": grad for name, grad in found.grads.items()}}
+        return {name: np.asarray(array) for name, array in named.items()}
+
+    return Step(program.step, results)
+
+
+def flops(spec: Path, case: str) -> float:
+    return plan(load(spec, case=case), grad=True).flops
+
+
+def comm_bytes(spec: Path, overrides: Overrides, grad: bool) -> int:
+    return plan(load(spec, overrides=overrides), grad=grad).comm_bytes

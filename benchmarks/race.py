@@ -1,0 +1,127 @@
+"""Steps timed against each other, each in a process of its own, once their results agree."""
+
+import multiprocessing
+import os
+import pkgutil
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from unittest.mock import patch
+
+import numpy as np
+from harness import BenchmarkError
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[[], object]
+    """Forward and backward, returning only when the device has finished."""
+    results: Callable[[], Arrays] = dict
+    """Outputs by name, and gradients as `grad.NAME`."""
+
+
+class Worker:
+    """A process that runs functions of the `contenders` package, named as `module:function`."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        # malloc reads its settings as the process starts, which the first task makes it do.
+        with patch.dict(os.environ, environment or {}):
+            self.pool.submit(int)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.pool.shutdown()
+
+    def call(self, function: str, *arguments: object) -> Any:
+        return self._ask(_call, function, arguments)
+
+    def prepare(self, function: str, *arguments: object) -> None:
+        """Makes the Step that the other methods use, and warms it up."""
+        self._ask(_prepare, function, arguments)
+
+    def results(self) -> Arrays:
+        return self._ask(_results)
+
+    def times(self, seconds: float) -> list[float]:
+        return self._ask(_times, seconds)
+
+    def peak_memory(self) -> int:
+        return self._ask(_peak_memory)
+
+    def _ask(self, task: Callable, *arguments: object) -> Any:
+        future = self.pool.submit(task, *arguments)
+        if error := future.exception():
+            raise BenchmarkError(f"{error.__cause__ or error}")
+        return future.result()
+
+
+def race(workers: Mapping[str, Worker], rounds: int = 5, seconds: float = 0.25) -> dict[str, float]:
+    """Each worker's median step time. They take turns, so that a drifting machine slows all alike."""
+    first, *others = workers
+    expected = workers[first].results()
+    for name in others:
+        require_agreement(workers[name].results(), expected, f"{name} and {first}")
+    samples: dict[str, list[float]] = {name: [] for name in workers}
+    for _ in range(rounds):
+        for name, worker in workers.items():
+            time.sleep(0.05)  # The last worker's threads spin for a while before they sleep.
+            samples[name] += worker.times(seconds)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def require_agreement(found: Arrays, expected: Arrays, who: str) -> None:
+    forms = [
+        {(key, array.shape, array.dtype.name) for key, array in side.items()} for side in (found, expected)
+    ]
+    if forms[0] != forms[1]:
+        raise BenchmarkError(f"{who} give different tensors: {sorted(forms[0] ^ forms[1])}")
+    for key, array in expected.items():
+        tolerance = 5e-2 if array.itemsize == 2 else 1e-3
+        wide = array.astype(np.float32)
+        error = np.abs(found[key].astype(np.float32) - wide).max() / np.abs(wide).max()
+        if not error <= tolerance:
+            raise BenchmarkError(f"{who} differ in {key} by {error:.1e} of its scale; {tolerance} is allowed")
+
+
+# The rest runs in the worker.
+
+_prepared: list[Step] = []
+
+
+def _call(function: str, arguments: tuple) -> Any:
+    return pkgutil.resolve_name(f"contenders.{function}")(*arguments)
+
+
+def _prepare(function: str, arguments: tuple) -> None:
+    _prepared.clear()
+    _prepared.append(_call(function, arguments))
+    for _ in range(2):
+        _prepared[0].run()
+
+
+def _results() -> Arrays:
+    return _prepared[0].results()
+
+
+def _times(seconds: float) -> list[float]:
+    run, times = _prepared[0].run, []
+    run()  # Wakes the threads and refills the caches after another worker's turn.
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline:
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _peak_memory() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024

@@ -1,0 +1,58 @@
+"""Measures shardlab beside its peers. Needs Linux and the `bench` extra."""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+from harness import BenchmarkError, Options
+
+SECTIONS = ["speed", "gpt2", "ranks", "startup", "scaling", "planning", "traffic", "checking"]
+
+
+def describe_machine(device: str) -> dict[str, object]:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {name: importlib.metadata.version(name) for name in ("shardlab", "torch", "jax")}
+    cores = len(os.sched_getaffinity(0))
+    return {"device": device, "processor": processor and processor[1], "cores": cores, **versions}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--only", action="append", default=[], metavar="SPEC", help="for speed and startup")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="gpu runs speed alone")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
+    arguments = parser.parse_args()
+    available = SECTIONS if arguments.device == "cpu" else ["speed"]
+    if unknown := set(arguments.sections) - set(available):
+        parser.error(f"no section {min(unknown)!r} on {arguments.device}; choose from {', '.join(available)}")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"the folder {arguments.json.parent} does not exist")
+
+    options = Options(arguments.device, tuple(Path(spec).stem for spec in arguments.only))
+    report = {"machine": describe_machine(options.device)}
+    print(", ".join(f"{key}: {value}" for key, value in report["machine"].items()))
+    failed = False
+    for name in arguments.sections or available:
+        section = importlib.import_module(f"sections.{name}")
+        print(f"\n## {name}\n{section.__doc__}\n", flush=True)
+        try:
+            table = section.measure(options)
+        except BenchmarkError as error:
+            print(f"failed: {error}")
+            failed = True
+            continue
+        print(table, flush=True)
+        report[name] = asdict(table)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    raise SystemExit(failed)
+
+
+if __name__ == "__main__":
+    main()
