@@ -103,9 +103,7 @@ class Context(Model):
     machine: Machine = Field(
         default_factory=Machine, description="The hardware that times are predicted for."
     )
-    seed: Annotated[int, Field(strict=True, ge=0, lt=2**64)] = Field(
-        default=0, description="With a tensor's name, this decides its random values."
-    )
+    seed: Count = Field(default=0, description="With a tensor's name, this decides its random values.")
 
     @model_validator(mode="after")
     def _resolve_devices(self) -> Self:

@@ -21,6 +21,8 @@ T = TypeVar("T")
 Entry: TypeAlias = "str | Number | tuple[Entry, ...]"
 """An operand: a name, a number, or a tuple of entries."""
 
+QUOTE_TUPLES = 'inside { }, put quotes around tuples: "((4, 2),)"'
+
 
 class Invalid(ValueError):
     """A validator's refusal. `at` leads from the value being validated to the part at fault."""
@@ -53,7 +55,11 @@ class Model(BaseModel):
 
 
 def unknown_key(key: str, known: Mapping[str, object]) -> Invalid:
-    hint = "put a space after the colon" if ":" in key else suggest(key.lower(), known)
+    hint = suggest(key.lower(), known)
+    if ":" in key:
+        hint = "put a space after the colon"
+    elif key.endswith(")"):
+        hint = QUOTE_TUPLES
     return Invalid(f"unknown key {quoted(key)}", hint or f"choose from {', '.join(known)}", (key,), key=True)
 
 
@@ -96,15 +102,21 @@ def one_of(what: str, *words: str, **aliases: str) -> GetPydanticSchema:
     return read_by(lambda word: parse_choice(word, spellings, what), words_schema(spellings))
 
 
+def whole(value: Any) -> Any:
+    """`8.0` and `1e3` are integers, as they are to JSON Schema."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def read_size(value: Any) -> Size:
     if isinstance(value, str):
         sizes.parse(value)
         return value
-    if type(value) is not int and not (isinstance(value, float) and value.is_integer()):
+    value = whole(value)
+    if type(value) is not int:
         raise Invalid(f"expected a whole number or an expression over dims, not {describe(value)}")
     if abs(value) > MAX_SIZE:
         raise Invalid(f"this number is too large: the limit for a size is {MAX_SIZE:,}")
-    return int(value)
+    return value
 
 
 def check_rank(rank: int) -> None:
@@ -166,8 +178,8 @@ Text = Annotated[str, read_by(_read_text, {"type": ["string", "number"]})]
 Name = Annotated[str, read_by(read_name, {"type": "string", "minLength": 1})]
 Names = Annotated[tuple[str, ...], read_by(read_names, NAMES_SCHEMA)]
 Flag = Annotated[bool, Field(strict=True)]
-Count = Annotated[int, Field(strict=True, ge=0)]
-PositiveCount = Annotated[int, Field(strict=True, ge=1)]
+Count = Annotated[int, Field(strict=True, ge=0, lt=2**64), BeforeValidator(whole)]
+PositiveCount = Annotated[int, Field(strict=True, ge=1), BeforeValidator(whole)]
 Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Bytes = Annotated[int, read_by(parse_bytes, {"type": ["number", "string"], "minimum": 0})]
 WrittenDType = Annotated[DType, read_by(parse_dtype, DTYPE_SCHEMA)]

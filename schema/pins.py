@@ -8,7 +8,16 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from shardlab.schema.errors import describe, quoted
-from shardlab.schema.fields import Invalid, Model, check_rank, read_by, read_list, read_name
+from shardlab.schema.fields import (
+    QUOTE_TUPLES,
+    Invalid,
+    Model,
+    check_rank,
+    read_by,
+    read_list,
+    read_name,
+    whole,
+)
 from shardlab.schema.limits import MAX_DEVICES
 
 Pin = tuple[int | tuple[str, ...], ...]
@@ -17,12 +26,11 @@ Strategy = tuple[Pin, ...]
 
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[\w.-]+|\S""")
 _CLOSERS = {"(": ")", "[": "]"}
-_QUOTE_HINT = 'inside { }, put quotes around it: "((4, 2),)"'
 
 
 def _read_tuples(text: str) -> list[Any]:
     """Nested lists from Python's spelling of nested tuples."""
-    refusal = Invalid(f"cannot read {quoted(text)} as nested tuples", _QUOTE_HINT if "(" in text else None)
+    refusal = Invalid(f"cannot read {quoted(text)} as nested tuples", QUOTE_TUPLES if "(" in text else None)
     levels: list[list[Any]] = [[]]
     closers: list[str] = []
     item_may_start = True
@@ -59,6 +67,7 @@ def _read_cut(value: Any) -> int | tuple[str, ...]:
         if not all(isinstance(axis, str) for axis in value):
             raise Invalid("a list inside a layout holds mesh axes only", "a layout is flat, like [2, 1]")
         return read_list(read_name, value, "mesh axes") or 1
+    value = whole(value)
     if type(value) is not int or value < 1:
         raise Invalid(f"expected a number of cuts from 1, null or a mesh axis, not {describe(value)}")
     if value > MAX_DEVICES:

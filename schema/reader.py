@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,12 +28,14 @@ _NUMBER = re.compile(
     rf"|(?P<float>[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
     r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
 )
+_SEPARATOR = re.compile(r"""(?m)"[^"\n]*"|'[^'\n]*'|#.*|(?P<separator>,|: |^ *- )""")
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TAGS = {"null": type(None), "bool": bool, "int": int, "float": float, "str": str, "seq": list, "map": dict}
 
 # What the parser's complaint most often means in a spec, by a phrase of the complaint.
 _HINTS = {
     "'\\t'": "indent with spaces, not tabs",
+    "'`'": "remove the Markdown fence around the spec",
     "alias": "put quotes around text that starts with `*`",
     "mapping values are not allowed": "check the indentation, and put quotes around text that holds `: `",
     "flow sequence": "check the commas, and that each `[` has its `]`",
@@ -47,21 +50,27 @@ def parse(text: str, path: Path) -> Document:
     """The one document in a text whose lines end in `\\n`."""
     builder = _Builder(text, path)
     try:
+        builder.refuse_early(text)
         return Document(path, builder.lines, builder.document())
     except MarkedYAMLError as error:
         complaint = ", ".join(filter(None, (error.context, error.problem)))
         hint = next((hint for phrase, hint in _HINTS.items() if phrase in complaint), None)
+        if re.search(r"(?m)^\s*(//|/\*)", text):
+            hint = "start comments with #"
         mark = error.problem_mark or error.context_mark
-        if error.context_mark and ("end" in complaint.split()[-1] or "stream" in complaint):
-            mark = error.context_mark  # Whatever was left open is more use than the end of the file.
+        if error.context_mark and ("stream" in complaint or "simple key" in complaint):
+            mark = error.context_mark  # Point at what was left unfinished, not at where that was noticed.
         raise builder.error(f"invalid YAML: {complaint}", Mark(mark.line, mark.column), hint) from None
     except ReaderError as error:
-        before = text[: error.position].split("\n")
         message = f"invalid YAML: the character U+{error.character:04X} is not allowed"
-        raise builder.error(message, Mark(len(before) - 1, len(before[-1])), "save it as UTF-8") from None
+        raise builder.error(message, _mark_at(text, error.position), "save it as UTF-8") from None
     except (AssertionError, ValueError, OverflowError) as error:
         # The parser lets these out for a version that it does not know and for escapes beyond Unicode.
         raise builder.error(f"invalid YAML: {error}", builder.latest) from None
+
+
+def _mark_at(text: str, position: int) -> Mark:
+    return Mark(text.count("\n", 0, position), position - text.rfind("\n", 0, position) - 1)
 
 
 def events_of(text: str) -> Iterator[Any]:
@@ -70,13 +79,14 @@ def events_of(text: str) -> Iterator[Any]:
 
 
 def _spaced(text: str) -> str:
-    """Spaces for the tabs that do not indent anything: YAML 1.2 allows those, but the parser does not."""
-    if "\t" not in text:
-        return text
-    parts = ((line[: len(line) - len(line.lstrip())], line.lstrip()) for line in text.split("\n"))
+    """The text with plain spaces between its tokens, and every character at the same position."""
+    # Text copied from a web page has no-break spaces, which YAML would take as parts of names.
+    text = re.sub(r"(?m)(?:^|(?<=[:,\]}-]))[ \xa0]+", lambda match: " " * len(match[0]), text)
+    # YAML 1.2 allows every tab that does not indent something, but the parser does not.
+    lines = ((line[: len(line) - len(line.lstrip())], line.lstrip()) for line in text.split("\n"))
     return "\n".join(
         indent + rest.replace("\t", " ") if rest[:1] not in ("", "#") else " " * len(indent) + rest
-        for indent, rest in parts
+        for indent, rest in lines
     )
 
 
@@ -117,6 +127,13 @@ class _Builder:
 
     def error(self, message: str, mark: Mark, hint: str | None = None) -> ShardlabError:
         return ShardlabError(message, place_in(self.path, self.lines, mark), hint)
+
+    def refuse_early(self, text: str) -> None:
+        """Parsing up to the limit takes seconds, and counting the separators between nodes does not."""
+        separators = (match for match in _SEPARATOR.finditer(text) if match["separator"])
+        if beyond := next(islice(separators, MAX_NODES, None), None):
+            self.latest = _mark_at(text, beyond.start())
+            self.count(MAX_NODES + 1, depth=0)
 
     def document(self) -> Node:
         root = Node(None, self.latest)

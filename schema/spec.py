@@ -79,7 +79,9 @@ def _read_outputs(value: Any) -> tuple[str, ...] | dict[str, Entry]:
 
 
 _OUTPUTS_SCHEMA = {"anyOf": [NAMES_SCHEMA, {"type": "object", "additionalProperties": ENTRY_SCHEMA}]}
-_Input = Annotated[Any, WrapValidator(_read_input, json_schema_input_type=Tensor | float | bool | str)]
+_Input = Annotated[
+    Tensor | Number, WrapValidator(_read_input, json_schema_input_type=Tensor | float | bool | str)
+]
 _Overloads = Annotated[
     tuple[Function, ...],
     Field(min_length=1),

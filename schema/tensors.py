@@ -31,7 +31,9 @@ FILLS = ("ones", "zeros", "arange")
 def read_number(value: Any) -> Number:
     number = parse_number(value)
     if number is None:
-        raise Invalid(f"expected a number, not {describe(value)}")
+        raise Invalid(
+            f"expected a number, not {describe(value)}", "write it like 1.5, 1e-3, nan or 1+2j, unquoted"
+        )
     return number
 
 

@@ -167,6 +167,6 @@ class _Editor:
             return str(value).replace("nan", ".nan").replace("inf", ".inf")
         if not isinstance(value, str):
             return json.dumps(value)
-        if not self.as_json and re.fullmatch(r"\w[\w.*/+-]*", value) and reader.is_text(value):
+        if not self.as_json and re.fullmatch(r"(\w|\.\./)[\w.*/+-]*", value) and reader.is_text(value):
             return value
         return json.dumps(value, ensure_ascii=not value.isprintable())
