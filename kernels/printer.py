@@ -43,6 +43,8 @@ class Counters(NamedTuple):
     batch: str = "b"
     row: str = "r"
     column: str = "c"
+    step: str = ""
+    """If given, a number of further columns, within which no digit of a walk carries."""
 
 
 class Facts(NamedTuple):
@@ -103,7 +105,9 @@ def walk_offset(walk: Walk, counter: str) -> str:
 
 
 def offset(walks: Access | Counter, at: Counters) -> str:
-    terms = map(walk_offset, (walks.batch, walks.row, walks.column), at)
+    terms = list(map(walk_offset, (walks.batch, walks.row, walks.column), at))
+    if at.step:
+        terms.append(walk_offset(tuple(digit for digit in walks.column if digit[0] > 1)[-1:], at.step))
     return " + ".join(term for term in terms if term != "0") or "0"
 
 

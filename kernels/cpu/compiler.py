@@ -1,0 +1,121 @@
+"""The system's C compiler, and which of the flags that give speed it takes."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+
+from shardlab.kernels.cache import Cache, cache_key
+from shardlab.schema.errors import ShardlabError
+
+OPENMP = "-fopenmp"
+VECTOR_MATH = "-lmvec"
+
+# No -ffast-math, and no contraction: a value must have the same bits wherever it is computed.
+_REQUIRED = ("-O2", "-shared", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_OPTIONAL = ("-march=native" if _ON_X86 else "-mcpu=native", "-fopenmp-simd", OPENMP, VECTOR_MATH)
+_TRIAL = "#include <stdint.h>\n#ifdef _OPENMP\n#include <omp.h>\n#endif\nint64_t trial;\n"
+
+
+class CompileError(ShardlabError):
+    """The compiler could not be run, or failed."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: str
+    options: tuple[str, ...]
+
+    def compile(self, text: str, flags: tuple[str, ...] = (), threaded: bool = False) -> bytes:
+        """The shared library that `text` compiles to. Only the one that starts threads links OpenMP."""
+        options = [option for option in self.options if threaded or option != OPENMP]
+        try:
+            with tempfile.TemporaryDirectory(prefix="shardlab-") as folder:
+                source, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
+                source.write_text(text, encoding="utf-8")
+                command = [*shlex.split(self.command), str(source), "-o", str(library)]
+                command += [*_REQUIRED, *options, *flags, "-lm"]
+                done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+                if done.returncode == 0:
+                    return library.read_bytes()
+                reason = done.stderr.strip()[:2000] or f"status {done.returncode}"
+        except OSError as error:
+            reason = str(error)
+        hint = "set CC to another compiler, or use --mode pynative"
+        raise CompileError(f"the C compiler '{self.command}' failed: {reason}", hint=hint)
+
+    def identity(self) -> str:
+        """Changes when the compiler, its flags or the processor do. Nothing is run to find it."""
+        programs = filter(None, map(shutil.which, shlex.split(self.command)))
+        stamps = [(os.path.realpath(path), os.stat(path).st_mtime_ns) for path in programs]
+        return repr((self, stamps, _REQUIRED, _processor(), platform.libc_ver()))
+
+    def has_vector_form(self, function: str) -> bool:
+        """Whether glibc's libmvec has `function`; its set grew from one release to the next."""
+        if VECTOR_MATH not in self.options:
+            return False
+        lanes = 4 if function.endswith("f") and function != "erf" else 2
+        stem = f"_ZGV{'b' if _ON_X86 else 'n'}N{lanes}"
+        return any(hasattr(_libmvec(), f"{stem}{operands}_{function}") for operands in ("v", "vv"))
+
+
+def find_compiler() -> str | None:
+    """The command of a working C compiler: $CC if that is set, else the first usual one."""
+    compiler = system_compiler()
+    return compiler.command if compiler else None
+
+
+def system_compiler() -> Compiler | None:
+    named = os.environ.get("CC", "").strip()
+    for command in [named] if named else ["cc", "gcc", "clang"]:
+        with suppress(ValueError, CompileError):  # ValueError: $CC has an open quote.
+            if shutil.which(shlex.split(command)[0]):
+                return _with_usable_options(Compiler(command, _OPTIONAL))
+    return None
+
+
+@cache
+def _with_usable_options(compiler: Compiler) -> Compiler:
+    disk, key = Cache(), cache_key(_TRIAL, compiler.identity())
+    if (known := disk.get(key)) is not None:
+        return replace(compiler, options=tuple(known.decode().split()))
+    if not _works(compiler):
+        replace(compiler, options=()).compile(_TRIAL)
+        usable = [option for option in compiler.options if _works(replace(compiler, options=(option,)))]
+        compiler = replace(compiler, options=tuple(usable))
+    disk.put(key, " ".join(compiler.options).encode())
+    return compiler
+
+
+def _works(compiler: Compiler) -> bool:
+    with suppress(CompileError):
+        return bool(compiler.compile(_TRIAL, threaded=True))
+    return False
+
+
+@cache
+def _libmvec() -> ctypes.CDLL | None:
+    with suppress(OSError):
+        return ctypes.CDLL("libmvec.so.1")
+    return None
+
+
+@cache
+def _processor() -> str:
+    """The first core's model and features: a cache in a shared home folder serves many machines."""
+    names = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part")
+    lines = [platform.system(), platform.machine()]
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as file:
+        lines += [line for line in takewhile(str.strip, file) if line.startswith(names)]
+    return "".join(lines)

@@ -1,0 +1,164 @@
+"""The CPU as a device: kernels are C, and a recording is one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from types import ModuleType
+
+import numpy as np
+
+from shardlab.kernels.cpu.compiler import OPENMP, Compiler, system_compiler
+from shardlab.kernels.cpu.fixed import attention_program, scatter_program, transfer_program
+from shardlab.kernels.cpu.loader import Loader
+from shardlab.kernels.cpu.nest_program import nest_program
+from shardlab.kernels.cpu.product import product_program
+from shardlab.kernels.cpu.program import CACHE_LINE, Program, Source, round_up, shipped
+from shardlab.kernels.cpu.schedule import Work, schedule
+from shardlab.kernels.device import Array, Kernel, Launch, Progress, Span
+from shardlab.kernels.nest import Nest
+from shardlab.kernels.routines import Attention, Product, Scatter
+from shardlab.schema.errors import ShardlabError
+
+PAGE = 4096
+HUGE_PAGE = 2 * 2**20
+
+# Launches take turns in this much shared scratch memory, so that small ones can run side by side.
+LEAST_SHARED_BYTES = 2**18
+
+
+def default_threads() -> int:
+    """OMP_NUM_THREADS, or else the cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CpuDevice:
+    backend = "c"
+    xp: ModuleType = np
+
+    def __init__(self, threads: int | None = None, compiler: Compiler | None = None) -> None:
+        compiler = compiler or system_compiler()
+        if compiler is None:
+            raise ShardlabError("no working C compiler was found", hint="install gcc or clang, or set CC")
+        workers = threads or default_threads()
+        self.threads = workers if OPENMP in compiler.options else 1
+        self.loader = Loader(compiler, workers)
+        self._compiler = compiler
+        self._programs: dict[Kernel, Program] = {}
+        self._runner = Source(shipped("cpu/runner.c"), alone=True, flags=(OPENMP,))
+        self._scratch = self.allocate(0)
+
+    def free_bytes(self) -> int:
+        import psutil
+
+        return psutil.virtual_memory().available
+
+    def allocate(self, nbytes: int) -> Array:
+        # With this slack a block reaches 4 MiB, from which NumPy asks Linux for huge pages.
+        alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else 256
+        block = np.empty(nbytes + alignment, np.uint8)
+        return block[-self.address(block) % alignment :][:nbytes]
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
+
+    def build(self, kernels: Sequence[Kernel], progress: Progress) -> None:
+        new = {
+            kernel: self._program(kernel) for kernel in dict.fromkeys(kernels) if kernel not in self._programs
+        }
+        self.loader.load([self._runner, *(program.source for program in new.values())], progress)
+        self._programs |= new
+
+    def record(self, launches: Sequence[Launch]) -> CpuRecording:
+        self.build([launch.kernel for launch in launches], lambda done, total: None)
+        return CpuRecording(launches, self._bind)
+
+    def _program(self, kernel: Kernel) -> Program:
+        match kernel:
+            case Nest():
+                return nest_program(kernel, self._compiler)
+            case Product():
+                return product_program(kernel, self.threads)
+            case Attention():
+                return attention_program(kernel)
+            case Scatter():
+                return scatter_program(kernel)
+        return transfer_program(kernel)
+
+    def _bind(self, launches: Sequence[Launch]) -> NativeCall:
+        programs = [self._programs[launch.kernel] for launch in launches]
+        own_bytes = round_up(max((program.own_bytes for program in programs), default=0), PAGE)
+        needs = [round_up(program.shared_bytes, CACHE_LINE) for program in programs]
+        shared_bytes = min(sum(needs), max([LEAST_SHARED_BYTES, *needs]))
+        if self._scratch.nbytes < (nbytes := self.threads * own_bytes + shared_bytes):
+            self._scratch = self.allocate(max(nbytes, 2 * self._scratch.nbytes))
+        own = self.address(self._scratch)
+
+        words: list[int] = []
+        starts, work, used = [], [], 0
+        for launch, program, need in zip(launches, programs, needs, strict=True):
+            starts.append(len(words))
+            words += [*(span.address for span in launch.arguments), *program.parameters]
+            used = used if used + need <= shared_bytes else 0
+            shared = Span(own + self.threads * own_bytes + used, need, written=True)
+            work.append(Work([*launch.arguments, shared], program.stages))
+            used += need
+
+        arguments = np.array(words, np.int64)
+        base, plan = self.address(arguments), schedule(work, self.threads)
+        rows = [
+            (
+                self.loader.address(programs[at].source, stage),
+                base + 8 * starts[at],
+                work[at].spans[-1].address,
+                first,
+                last,
+            )
+            for at, stage, first, last, _ in plan.calls
+        ]
+        calls, shares = np.array(rows, np.int64), np.array(plan.shares, np.int64)
+        waves = (len(shares) - 1) // plan.threads
+        header = np.array(
+            [*map(self.address, (calls, shares)), waves, plan.threads, own, own_bytes], np.int64
+        )
+        runner = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.loader.address(self._runner, 0))
+        memory = (header, calls, shares, arguments, self._scratch)
+        return NativeCall(partial(runner, ctypes.c_void_p(self.address(header))), memory)
+
+
+class NativeCall:
+    """A bound call, which keeps alive the memory that it points into."""
+
+    _turn = threading.Lock()  # Recordings share their scratch memory.
+
+    def __init__(self, function: Callable[[], None], memory: Sequence[Array]) -> None:
+        self._function, self._memory = function, memory
+
+    def run(self) -> None:
+        with self._turn:
+            self._function()
+
+
+class CpuRecording:
+    def __init__(self, launches: Sequence[Launch], bind: Callable[[Sequence[Launch]], NativeCall]) -> None:
+        self._launches, self._bind = list(launches), bind
+        self.run = bind(launches).run
+
+    @cached_property
+    def _singles(self) -> list[NativeCall]:
+        return [self._bind([launch]) for launch in self._launches]
+
+    def profile(self) -> list[float]:
+        seconds = []
+        for single in self._singles:
+            start = time.perf_counter()
+            single.run()
+            seconds.append(time.perf_counter() - start)
+        return seconds

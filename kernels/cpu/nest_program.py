@@ -1,0 +1,243 @@
+"""A nest as C: the tasks, their loop over rows, and what happens once per row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from shardlab.kernels.cpu.compiler import Compiler
+from shardlab.kernels.cpu.helpers import Helpers
+from shardlab.kernels.cpu.passes import WORTH_HOLDING, own_cost
+from shardlab.kernels.cpu.program import Program, Source, Stage, pieces
+from shardlab.kernels.cpu.sweeps import Scratch, Sweep, SweepWriter, block, is_dense
+from shardlab.kernels.cpu.tiling import GROUP, tile
+from shardlab.kernels.nest import Access, Apply, Load, Nest, Reduce, Store
+from shardlab.kernels.printer import (
+    Counters,
+    Loops,
+    analyse,
+    c_type,
+    expression,
+    loops_of,
+    operands,
+    parameters,
+)
+
+# A nest that moves this much pushes its own results out of any cache, so its large ones go round it.
+STREAMING_NEST_BYTES = 24 * 2**20
+STREAMED_STORE_BYTES = 2**20
+
+
+def nest_program(nest: Nest, compiler: Compiler) -> Program:
+    return _NestWriter(nest, compiler).program()
+
+
+class _NestWriter:
+    def __init__(self, nest: Nest, compiler: Compiler) -> None:
+        self.nest, self.facts, self.tiling = nest, analyse(nest), tile(nest)
+        self.helpers, self.shared = Helpers(compiler), Scratch("shared")
+        reductions = {at: value for at, value in enumerate(nest.values) if isinstance(value, Reduce)}
+        self.folds = {at: value for at, value in reductions.items() if value.along == "columns"}
+        self.totals = {at: value for at, value in reductions.items() if value.along == "rows"}
+        accesses = [each.access for each in (*nest.values, *nest.stores) if isinstance(each, Load | Store)]
+        self.traffic = sum(map(_bytes, accesses))
+        self.streamed = set(filter(self._is_streamed, nest.stores))
+        self.lines: list[str] = []
+        self.stages: list[Stage] = []
+        self.own_bytes = 0
+
+    def program(self) -> Program:
+        for value in self.nest.values:
+            if isinstance(value, Apply):
+                self.helpers.declare(value, self.facts)
+        if self.streamed:
+            self.helpers.include("stream.h")
+        phases = range(max((fact.phase for fact in self.facts), default=0) + 1)
+        for together in [[phase] for phase in phases] if self.tiling.staged else [list(phases)]:
+            self._main_stage(together)
+        if self.totals and self.tiling.blocks > 1:
+            self._closing_stage()
+        source = Source("\n".join(self.lines), self.helpers.texts)
+        return Program(source, tuple(self.stages), (), self.own_bytes, self.shared.nbytes)
+
+    def _main_stage(self, phases: list[int]) -> None:
+        tiling, writer = self.tiling, self._sweep_writer()
+        sweeps = {phase: self._plan_sweeps(phase, writer) for phase in phases}
+        totals = self._of_phases(self.totals, phases)
+        # The statement keeps the rows from being vectorised, which would change library functions' bits.
+        row = ['__asm__ volatile("");']
+        ending: list[str] = []
+        for position in totals:
+            opening, closing = self._grouping(position, writer)
+            row, ending = row + opening, ending + closing
+        for phase in range(phases[-1] + 1):
+            row += self._scalars(phase)
+            if phase in sweeps:
+                once, always = sweeps[phase]
+                row += self._scalar_effects(phase, writer) + block("if (r == r0)", writer.write(once))
+                row += writer.write(always) + self._partial_folds(always)
+        task = block("for (int64_t r = r0; r < r1; r++)", row + ending)
+        for position in totals:
+            if tiling.blocks == 1:
+                task += self._store_totals(position, f"slots{position}", writer)
+            else:
+                target, count = self._partial_totals(position, "block")
+                copy = f"__builtin_memcpy({target}, slots{position}, {count} * sizeof *slots{position});"
+                task.append(copy if self._is_vector(position) else f"if (c0 == 0) {copy}")
+        self._add_stage(task, tiling.blocks, writer, self._nanoseconds(phases))
+
+    def _closing_stage(self) -> None:
+        writer, task = self._sweep_writer(), []
+        for position in self.totals:
+            rows, count = self._partial_totals(position, "0")
+            stride = self.nest.columns if self._is_vector(position) else 1
+            collapse = f"{self._pair(position)}_collapse({rows}, {self.tiling.blocks}, {stride}, {count});"
+            if not self._is_vector(position):  # Several segments may want it, so each works on a copy.
+                copy = writer.array("slots", position, self.tiling.blocks)
+                task.append(f"__builtin_memcpy({copy}, {rows}, {self.tiling.blocks} * sizeof *{copy});")
+                collapse, rows = collapse.replace(rows, copy), copy
+            task += [collapse, *self._store_totals(position, rows, writer)]
+        self._add_stage(task, 1, writer, self.shared.nbytes / 20)
+
+    def _add_stage(self, task: list[str], blocks: int, writer: SweepWriter, nanoseconds: float) -> None:
+        nest, tiling = self.nest, self.tiling
+        segments, height, width = tiling.segments, tiling.height, tiling.width
+        place = [
+            f"const int64_t segment = task % {segments}, block = task / {segments} % {blocks};",
+            f"const int64_t b = task / {segments * blocks};",
+            f"const int64_t r0 = block * {height}, r1 = MIN(r0 + {height}, {nest.rows});",
+            f"const int64_t c0 = segment * {width}, c1 = MIN(c0 + {width}, {nest.columns});",
+        ]
+        body = [
+            f"{kind}const a{at} = ((void *const *)arguments)[{at}];" for at, kind in parameters(nest).items()
+        ]
+        body += [*self.shared.declarations.values(), *writer.own.declarations.values()]
+        body += block("for (uint64_t task = first; task < (uint64_t)last; task++)", place + task)
+        self.lines += block(f"STAGE({len(self.stages)})", body + ["end_streams();"] * bool(self.streamed))
+        self.stages.append(Stage(nest.batches * blocks * segments, nanoseconds))
+        self.own_bytes = max(self.own_bytes, writer.own.nbytes)
+
+    def _sweep_writer(self) -> SweepWriter:
+        return SweepWriter(self.nest, self.facts, self.tiling, self.helpers, self.streamed)
+
+    def _plan_sweeps(self, phase: int, writer: SweepWriter) -> tuple[Sweep, Sweep]:
+        """A sweep for a task's first row, with what all its rows have in common, and one for every row."""
+        stores = [store for store in self._stores(phase) if Loops.COLUMN in loops_of(store.access)]
+        hoisted = {
+            operand
+            for value, fact in zip(self.nest.values, self.facts, strict=True)
+            if Loops.ROW in fact.varies
+            for operand in operands(value)
+            if self.facts[operand][1:] in ((Loops.COLUMN, phase), (Loops.COLUMN | Loops.BATCH, phase))
+            and writer.planner.costs[operand] >= WORTH_HOLDING
+        }
+        common = [store for store in stores if self.nest.rows > 1 and Loops.ROW not in loops_of(store.access)]
+        folds = self._of_phases(self.folds, [phase + 1])
+        sums = {at: each for at, each in self._of_phases(self.totals, [phase]).items() if self._is_vector(at)}
+        once = writer.plan(Sweep(common, hoisted=sorted(hoisted)))
+        return once, writer.plan(Sweep([store for store in stores if store not in common], folds, sums))
+
+    def _scalars(self, phase: int) -> list[str]:
+        """The values of `phase` that are the same all along the row."""
+        lines = []
+        for position, (value, fact) in enumerate(zip(self.nest.values, self.facts, strict=True)):
+            if fact.phase != phase or self._is_vector(position) or position in self.totals:
+                continue
+            if not isinstance(value, Reduce):
+                text = expression(value, self.facts, "v{}".format, Counters())
+            elif self.tiling.staged:
+                fold = self.helpers.fold(value.combiner, fact.dtype, self.tiling.segments)
+                text = f"{fold}({self._segment_results(position)})"
+            else:
+                text = f"slots{position}[0]"
+            lines.append(f"const {c_type(fact.dtype)} v{position} = {text};")
+        return lines
+
+    def _scalar_effects(self, phase: int, writer: SweepWriter) -> list[str]:
+        stores = [store for store in self._stores(phase) if Loops.COLUMN not in loops_of(store.access)]
+        return [writer.store(store, f"v{store.value}", Counters()) for store in stores] + [
+            f"*sums{position} = {self._pair(position)}(*sums{position}, v{total.operand});"
+            for position, total in self._of_phases(self.totals, [phase]).items()
+            if not self._is_vector(position)
+        ]
+
+    def _partial_folds(self, sweep: Sweep) -> list[str]:
+        positions = sweep.folds if self.tiling.staged else ()
+        return [f"{self._segment_results(position)}[segment] = slots{position}[0];" for position in positions]
+
+    def _grouping(self, position: int, writer: SweepWriter) -> tuple[list[str], list[str]]:
+        """What starts and what ends each row, for a reduction along rows."""
+        width, pair = self.tiling.width if self._is_vector(position) else 1, self._pair(position)
+        slots = writer.array("slots", position, width * pieces(self.tiling.height, GROUP).bit_length())
+        group, place = f"(uint64_t)(r - r0) / {GROUP}", f"(uint64_t)(r - r0) % {GROUP}"
+        kind = c_type(self.facts[position].dtype)
+        opening = [
+            f"{kind} *const sums{position} = {slots} + __builtin_popcountll({group}) * {width};",
+            f"if ({place} == 0) {pair}_clear(sums{position}, {width});",
+        ]
+        carry = f"if ({place} == {GROUP - 1} || r + 1 == r1) {pair}_carry({slots}, {width}, {group}, r + 1 == r1);"
+        return opening, [carry] if self.tiling.height > GROUP else []
+
+    def _store_totals(self, position: int, totals: str, writer: SweepWriter) -> list[str]:
+        lines, total = [], f"{totals}[{'c - c0 + i' if self._is_vector(position) else 0}]"
+        for store in (store for store in self.nest.stores if store.value == position):
+            loops = loops_of(store.access)
+            if Loops.COLUMN in loops:
+                body = writer.write_totals([store], total)
+            else:
+                body = [writer.store(store, total, Counters())]
+            lines += block(
+                f"for (int64_t r = 0; r < {self.nest.rows if Loops.ROW in loops else 1}; r++)", body
+            )
+        return lines
+
+    def _segment_results(self, position: int) -> str:
+        """The address of this row's results, one for each segment, of a reduction along columns."""
+        rows, segments = self.nest.rows, self.tiling.segments
+        return f"({self._shared_array(position, rows * segments)} + (b * {rows} + r) * {segments})"
+
+    def _partial_totals(self, position: int, number: str) -> tuple[str, str]:
+        """The address of a block's results of a reduction along rows, in this segment, and their count."""
+        width, first, count = (
+            (self.nest.columns, "c0", "(c1 - c0)") if self._is_vector(position) else (1, "0", "1")
+        )
+        blocks = self.tiling.blocks
+        return (
+            f"({self._shared_array(position, blocks * width)} + (b * {blocks} + {number}) * {width} + {first})",
+            count,
+        )
+
+    def _shared_array(self, position: int, per_batch: int) -> str:
+        dtype = self.facts[position].dtype
+        nbytes = self.nest.batches * per_batch * max(4, dtype.itemsize)
+        return self.shared.array(f"partials{position}", c_type(dtype), nbytes)
+
+    def _stores(self, phase: int) -> list[Store]:
+        stores = (store for store in self.nest.stores if store.value not in self.totals)
+        return [store for store in stores if self.facts[store.value].phase == phase]
+
+    def _of_phases(self, reductions: dict[int, Reduce], phases: Iterable[int]) -> dict[int, Reduce]:
+        return {at: value for at, value in reductions.items() if self.facts[at].phase in phases}
+
+    def _pair(self, position: int) -> str:
+        return self.helpers.combining(self.totals[position].combiner, self.facts[position].dtype)
+
+    def _is_vector(self, position: int) -> bool:
+        return Loops.COLUMN in self.facts[position].varies
+
+    def _is_streamed(self, store: Store) -> bool:
+        is_large = self.traffic >= STREAMING_NEST_BYTES and _bytes(store.access) >= STREAMED_STORE_BYTES
+        return is_large and is_dense(store.access) and self.tiling.chunk * store.access.dtype.itemsize >= 256
+
+    def _nanoseconds(self, phases: list[int]) -> float:
+        per_row = 3.0
+        for position, value in enumerate(self.nest.values):
+            if self.facts[position].phase - (position in self.folds) in phases:
+                is_swept = self._is_vector(position) or position in self.folds
+                per_row += (1 + own_cost(value)) * (0.02 * self.nest.columns if is_swept else 0.2)
+        return self.nest.batches * self.nest.rows * per_row
+
+
+def _bytes(access: Access) -> int:
+    digits = (*access.batch, *access.row, *access.column)
+    return access.dtype.itemsize * math.prod(size for size, stride in digits if stride)

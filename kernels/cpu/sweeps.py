@@ -1,0 +1,217 @@
+"""The C loops that go along one row of a task, from column `c0` up to `c1`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from shardlab.kernels.cpu.helpers import Helpers
+from shardlab.kernels.cpu.passes import Pass, Planner
+from shardlab.kernels.cpu.program import CACHE_LINE, pieces, round_up
+from shardlab.kernels.cpu.tiling import LANES, Tiling
+from shardlab.kernels.nest import Access, Apply, Counter, Load, Lookup, Nest, Reduce, Store, Walk
+from shardlab.kernels.printer import (
+    Counters,
+    Facts,
+    Loops,
+    c_type,
+    element,
+    expression,
+    loops_of,
+    memory_type,
+    to_memory,
+)
+
+IN_CHUNK = Counters(step="i")
+IN_RUN = Counters(column="(c + run)", step="(i - run)")
+
+
+def block(head: str, body: list[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *(f"    {line}" for line in body), "}"] if body else []
+
+
+def is_dense(access: Access) -> bool:
+    return [stride for size, stride in access.column if size > 1] == [1]
+
+
+class Scratch:
+    """Named arrays in one piece of scratch memory."""
+
+    def __init__(self, base: str) -> None:
+        self.nbytes, self._base = 0, base
+        self.declarations: dict[str, str] = {}
+
+    def array(self, name: str, kind: str, nbytes: int) -> str:
+        if name not in self.declarations:
+            self.declarations[name] = f"{kind} *const {name} = ({kind} *)({self._base} + {self.nbytes});"
+            self.nbytes += round_up(nbytes, CACHE_LINE)
+        return name
+
+
+@dataclass
+class Sweep:
+    stores: list[Store]
+    folds: dict[int, Reduce] = field(default_factory=dict)
+    """Reductions along columns. Each ends in `slots{position}[0]`."""
+
+    accumulations: dict[int, Reduce] = field(default_factory=dict)
+    """Reductions along rows. Each row is combined into `sums{position}`."""
+
+    hoisted: list[int] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+
+
+class SweepWriter:
+    """Plan all of a stage's sweeps before writing any: later ones decide what earlier ones hold."""
+
+    def __init__(
+        self, nest: Nest, facts: list[Facts], tiling: Tiling, helpers: Helpers, streamed: set[Store]
+    ) -> None:
+        self.own = Scratch("own")
+        self.planner = Planner(nest, facts, self._in_memory)
+        self._nest, self._facts, self._tiling, self._helpers = nest, facts, tiling, helpers
+        self._streamed = streamed
+
+    def plan(self, sweep: Sweep) -> Sweep:
+        wanted = [store.value for store in sweep.stores] + [
+            each.operand for each in sweep.accumulations.values()
+        ]
+        buffered = [each.operand for each in sweep.folds.values()] + sweep.hoisted
+        sweep.passes = self.planner.sweep(wanted, buffered)
+        return sweep
+
+    def write(self, sweep: Sweep) -> list[str]:
+        body: list[str] = []
+        for current in sweep.passes[:-1]:
+            body += self._loop(current, Sweep([])) + self._call(current.then)
+        body += self._loop(sweep.passes[-1], sweep)
+        for position, fold in sweep.folds.items():
+            body += self._fold(position, fold)
+        return self._chunks(body + self._streams(sweep.stores))
+
+    def write_totals(self, stores: list[Store], total: str) -> list[str]:
+        """Stores a finished reduction along rows, whose element at column `c + i` is `total`."""
+        at, head = self._runs([store.access for store in stores])
+        body = [self.store(store, total, at) for store in stores]
+        return self._chunks(self._lanes(head, body) + self._streams(stores))
+
+    def store(self, store: Store, name: str, at: Counters) -> str:
+        """Where several iterations would write one element, the first does."""
+        access, nest = store.access, self._nest
+        place = f"{self._outbox(store)}[i]" if store in self._streamed else element(access, at)
+        loops = (
+            (Loops.BATCH, "b", nest.batches),
+            (Loops.ROW, "r", nest.rows),
+            (Loops.COLUMN, "c0", self._tiling.segments),
+        )
+        firsts = [
+            f"{counter} == 0" for loop, counter, size in loops if size > 1 and loop not in loops_of(access)
+        ]
+        guard = f"if ({' && '.join(firsts)}) " if firsts and store not in self._streamed else ""
+        return f"{guard}{place} = {to_memory(name, self._facts[store.value].dtype, access.dtype)};"
+
+    def array(self, name: str, position: int, count: int) -> str:
+        """An array in the thread's scratch memory, of the type of the value at `position`."""
+        dtype = self._facts[position].dtype
+        return self.own.array(f"{name}{position}", c_type(dtype), count * max(4, dtype.itemsize))
+
+    def _chunks(self, body: list[str]) -> list[str]:
+        chunk = self._tiling.chunk
+        count = f"const int64_t n = {f'MIN({chunk}, c1 - c)' if self._tiling.ragged else chunk};"
+        return block(f"for (int64_t c = c0; c < c1; c += {chunk})", [count, *body]) if body else []
+
+    def _loop(self, current: Pass, sweep: Sweep) -> list[str]:
+        values, computed = self._nest.values, set(current.computed)
+        walks = [values[position] for position in computed]
+        accesses = [each.access for each in walks if isinstance(each, Load | Lookup)]
+        counters = [each for each in walks if isinstance(each, Counter)]
+        at, head = self._runs([*accesses, *counters, *(store.access for store in sweep.stores)])
+
+        def name(position: int) -> str:
+            is_variable = position in computed or Loops.COLUMN not in self._facts[position].varies
+            return f"v{position}" if is_variable else f"{self._buffer(position)}[i]"
+
+        body = [
+            f"const {c_type(self._facts[each].dtype)} v{each} = {expression(values[each], self._facts, name, at)};"
+            for each in current.computed
+        ]
+        effects = [f"{self._buffer(position)}[i] = v{position};" for position in current.saved]
+        effects += [self.store(store, name(store.value), at) for store in sweep.stores]
+        for position, reduction in sweep.accumulations.items():
+            pair = self._helpers.combining(reduction.combiner, self._facts[position].dtype)
+            total = f"sums{position}[c - c0 + i]"
+            effects.append(f"{total} = {pair}({total}, {name(reduction.operand)});")
+        return self._lanes(head, body + effects) if effects else []
+
+    def _runs(self, walkers: list[Access | Counter]) -> tuple[Counters, int]:
+        """Walks of several digits advance evenly only within runs of columns; this finds their length."""
+        length = math.gcd(*(_minor_size(walker.column) for walker in walkers))
+        return (IN_RUN, length) if length % self._tiling.chunk else (IN_CHUNK, 0)
+
+    def _lanes(self, run: int, body: list[str]) -> list[str]:
+        if not run:
+            return block("SIMD for (int64_t i = 0; i < n; i++)", body)
+        end = f"run + {run}" if self._tiling.chunk % run == 0 else f"MIN(n, run + {run} - (c + run) % {run})"
+        inner = block("SIMD for (int64_t i = run; i < end; i++)", body)
+        return block("for (int64_t run = 0, end; run < n; run = end)", [f"end = {end};", *inner])
+
+    def _call(self, position: int | None) -> list[str]:
+        assert position is not None
+        value = self._nest.values[position]
+        assert isinstance(value, Apply)
+        lines, arguments = [], [f"n + {LANES - 1}", self._buffer(position)]
+        for operand in value.operands:
+            is_array = Loops.COLUMN in self._facts[operand].varies
+            arguments.append(buffer := self._buffer(operand) if is_array else f"v{operand}")
+            if is_array and self._nest.columns % LANES:  # Stale lanes could take a function's slow path.
+                lines.append(f"for (int64_t i = n; i % {LANES}; i++) {buffer}[i] = {buffer}[0];")
+        return [*lines, f"{self._helpers.mapping(value, self._facts)}({', '.join(arguments)});"]
+
+    def _fold(self, position: int, fold: Reduce) -> list[str]:
+        chunk, dtype, terms = self._tiling.chunk, self._facts[position].dtype, self._buffer(fold.operand)
+        pair, whole = (
+            self._helpers.combining(fold.combiner, dtype),
+            self._helpers.fold(fold.combiner, dtype, chunk),
+        )
+        parts = pieces(self._tiling.width, chunk)
+        slots, part = self.array("slots", position, parts.bit_length()), f"(uint64_t)(c - c0) / {chunk}"
+        if parts == 1:
+            return [f"{slots}[0] = {whole}({terms});"]
+        return [
+            *([f"{pair}_clear({terms} + n, {chunk} - n);"] if self._tiling.ragged else []),
+            f"{slots}[__builtin_popcountll({part})] = {whole}({terms});",
+            f"{pair}_carry({slots}, 1, {part}, c + n == c1);",
+        ]
+
+    def _streams(self, stores: list[Store]) -> list[str]:
+        return [
+            f"stream(&{element(store.access, Counters())}, {self._outbox(store)}, n * {store.access.dtype.itemsize});"
+            for store in stores
+            if store in self._streamed
+        ]
+
+    def _outbox(self, store: Store) -> str:
+        dtype, number = store.access.dtype, self._nest.stores.index(store)
+        return self.own.array(f"outbox{number}", memory_type(dtype), self._tiling.chunk * dtype.itemsize)
+
+    def _in_memory(self, position: int) -> bool:
+        """Whether an argument can stand for the value's buffer: it must need no widening and no padding."""
+        value = self._nest.values[position]
+        if not isinstance(value, Load) or self._tiling.ragged or self._nest.columns % LANES:
+            return False
+        return is_dense(value.access) and memory_type(value.access.dtype) == c_type(value.access.dtype)
+
+    def _buffer(self, position: int) -> str:
+        """The address of the value's elements in this chunk."""
+        value, chunk = self._nest.values[position], round_up(self._tiling.chunk, LANES)
+        if isinstance(value, Load) and self._in_memory(position):
+            return f"(&{element(value.access, Counters())})"
+        if position in self.planner.whole_rows:
+            return f"({self.array('row', position, round_up(self._tiling.width, chunk))} + (c - c0))"
+        return self.array("chunk", position, chunk)
+
+
+def _minor_size(walk: Walk) -> int:
+    """0 if the walk has one digit, and so advances evenly all along."""
+    sizes = [size for size, _ in walk if size > 1]
+    return sizes[-1] if len(sizes) > 1 else 0

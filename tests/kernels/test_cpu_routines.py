@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from kernel_samples import attention_sample, product_sample, scatter_sample, transfer_sample
+
+from shardlab.kernels.cpu.device import CpuDevice
+from shardlab.schema.dtypes import DType
+
+F32, F64 = DType.FLOAT32, DType.FLOAT64
+
+
+@pytest.fixture(scope="module")
+def device():
+    return CpuDevice(3)
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab", "c", "abc"])
+@pytest.mark.parametrize("dtype", [F32, F64, DType.COMPLEX64, DType.COMPLEX128], ids=str)
+def test_products_of_all_edge_sizes(device, dtype, transposed):
+    sizes = [(1, 1, 1), (1, 40, 7), (9, 1, 30), (5, 7, 1), (128, 64, 32), (23, 33, 600), (131, 530, 290)]
+    for gap, (m, n, k) in enumerate(sizes * 2):
+        sample = product_sample(dtype, m, n, k, transposed, gap=gap % 2 * 3)
+        sample.check(sample.run(device))
+
+
+@pytest.mark.parametrize("shared_b", [False, True])
+@pytest.mark.parametrize("dtype", [F32, DType.COMPLEX64], ids=str)
+def test_batches_of_products(device, dtype, shared_b):
+    sample = product_sample(dtype, 21, 32, 19, "a", batch=(3, 1, 7), shared_b=shared_b)
+    sample.check(sample.run(device))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        ((), 1, 1, 1, 1, 1, 0),
+        ((2, 3), 1, 128, 128, 64, 64, 0),
+        ((2,), 3, 45, 230, 10, 37, None),
+        ((2,), 2, 70, 230, 33, 8, 131),
+        ((1,), 1, 90, 20, 16, 16, -40),
+    ],
+    ids=["one", "causal", "full", "later-queries", "some-see-nothing"],
+)
+def test_attention(device, dtype, backward, sizes):
+    sample = attention_sample(dtype, backward, *sizes)
+    sample.check(sample.run(device))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64, DType.COMPLEX64], ids=str)
+def test_scatter(device, dtype):
+    for sizes in [(1, 1, 1, 1), (2, 50, 90, 300), (3, 4000, 3, 5)]:
+        sample = scatter_sample(dtype, *sizes)
+        sample.check(sample.run(device))
+
+
+def test_scatter_adds_many_updates_of_one_row_accurately(device):
+    sample = scatter_sample(F32, 1, 500_000, 2, 1)
+    sample.arguments[0][:], sample.arguments[1][:] = 0.1, 1
+    sample.check(sample.run(device), eps=4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "combiner"),
+    [
+        (F32, "sum"),
+        (F32, "max"),
+        (DType.BFLOAT16, "sum"),
+        (DType.FLOAT16, "min"),
+        (DType.INT8, "sum"),
+        (DType.BOOL, "max"),
+        (DType.COMPLEX128, "sum"),
+    ],
+    ids=str,
+)
+def test_transfers(device, dtype, combiner):
+    boxes = [((), None, 0), ((20_000,), None, 0), ((3, 1, 4, 5, 70), None, 3), ((2, 90, 300), (2, 0, 1), 0)]
+    for shape, order, gap in boxes:
+        for sources in (1, 2, 5):
+            sample = transfer_sample(dtype, shape, sources, combiner, order, gap)
+            if dtype.inexact:
+                sample.arguments[sources - 1][0] = np.nan
+            sample.check(sample.run(device))
+
+
+def test_transfers_of_any_shape_share_one_routine(device):
+    transfer_sample(F32, (2, 3)).run(device)
+    compiled = device.loader.compiled
+    transfer_sample(F32, (7, 5, 9), sources=4).run(device)
+    assert device.loader.compiled == compiled
