@@ -9,6 +9,7 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+import psutil
 from harness import BenchmarkError, Options
 
 SECTIONS = ["speed", "gpt2", "ranks", "startup", "scaling", "planning", "traffic", "checking"]
@@ -19,6 +20,12 @@ def describe_machine(device: str) -> dict[str, object]:
     versions = {name: importlib.metadata.version(name) for name in ("shardlab", "torch", "jax")}
     cores = len(os.sched_getaffinity(0))
     return {"device": device, "processor": processor and processor[1], "cores": cores, **versions}
+
+
+def warn_if_busy() -> None:
+    """Threads that wait for a taken core can slow a step a hundredfold, and not every contender's alike."""
+    if (cores := sum(psutil.cpu_percent(0.5, percpu=True)) / 100) > 0.25:
+        print(f"warning: other work is using {cores:.1f} cores, so these times cannot be trusted\n")
 
 
 def main() -> None:
@@ -41,6 +48,7 @@ def main() -> None:
     for name in arguments.sections or available:
         section = importlib.import_module(f"sections.{name}")
         print(f"\n## {name}\n{section.__doc__}\n", flush=True)
+        warn_if_busy()
         try:
             table = section.measure(options)
         except BenchmarkError as error:

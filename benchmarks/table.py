@@ -9,7 +9,7 @@ UNITS = {
     "_bytes_per_s": [(1e9, "GB/s")],
     "_flops_per_s": [(1e9, "GFLOP/s")],
     "_s": [(1, "s"), (1e-3, "ms"), (1e-6, "us")],
-    "_memory": [(1e6, "MB")],
+    "_in_bytes": [(1e6, "MB")],
     "_ratio": [(1, "x")],
     "_share": [(0.01, "%")],
 }

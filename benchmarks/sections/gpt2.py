@@ -35,7 +35,7 @@ def measure(options: Options) -> Table:
             worker.prepare(*step)
             peaks[name] = worker.peak_memory()
     return Table(
-        [{"contender": name, "step_s": times[name], "peak_memory": peaks[name]} for name in steps],
+        [{"contender": name, "step_s": times[name], "peak_memory_in_bytes": peaks[name]} for name in steps],
         {
             "speedup_ratio": times["torch.compile"] / times["shardlab"],
             "memory_against_the_peer_share": peaks["shardlab"] / peaks["torch.compile"],

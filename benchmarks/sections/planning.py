@@ -14,7 +14,7 @@ def measure(options: Options) -> Table:
         overrides = [f"dims.L={layers}", f"dims.B={fsdp}", f"context.mesh.fsdp={fsdp}", "expect={}"]
         runs[layers, fsdp * TP] = time_shardlab("plan", "llama70b", *(f"--set={each}" for each in overrides))
     rows = [
-        {"layers": layers, "devices": devices, "time_s": run.seconds, "peak_memory": run.peak_memory}
+        {"layers": layers, "devices": devices, "time_s": run.seconds, "peak_memory_in_bytes": run.peak_memory}
         for (layers, devices), run in runs.items()
     ]
     _, base, deeper, wider = (run.seconds for run in runs.values())

@@ -30,9 +30,9 @@ def grow(name: str, arguments: dict[int, list]) -> list[Row]:
         with empty_cache() as cache:
             run = time_shardlab("grad", *words, "--repeat", 5, cache=cache)
         figures = {"process_s": run.seconds, "step_s": run.report["timing"]["step_s"]["median"]}
-        rows.append({"spec": name, "size": size, **figures, "peak_memory": run.peak_memory})
+        rows.append({"spec": name, "size": size, **figures, "memory_in_bytes": run.peak_memory})
     small, large = rows
-    for key in ("process_s", "step_s", "peak_memory"):
+    for key in ("process_s", "step_s", "memory_in_bytes"):
         large[f"{key.split('_')[0]}_growth_ratio"] = large[key] / small[key]
     return rows
 

@@ -4,7 +4,7 @@ program for host devices. Networks go forward and backward; reshards go one way 
 import random
 import statistics
 
-from harness import EIGHT_HOST_DEVICES, TEST_SPECS, Options, progress
+from harness import EIGHT_HOST_DEVICES, TEST_SPECS, BenchmarkError, Options, progress
 from race import Worker
 from table import Row, Table
 
@@ -68,4 +68,7 @@ def reshard(ours: Worker, xla: Worker, before: list[list[str]], after: list[list
     source, target = ([axes or None for axes in layout] for layout in (before, after))
     overrides = {"inputs.x": {"shape": SHAPE, "layout": source}, "layers.out.layout": target}
     mine = ours.call("ours:comm_bytes", TEST_SPECS / "sharding" / "reshard.yaml", overrides, False)
-    return mine, xla.call("with_xla:reshard_bytes", SHAPE, before, after)
+    theirs = xla.call("with_xla:reshard_bytes", SHAPE, before, after)
+    if mine and not theirs:
+        raise BenchmarkError(f"from {source} to {target}, shardlab moves {mine} bytes and XLA none")
+    return mine, theirs
