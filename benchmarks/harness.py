@@ -17,7 +17,8 @@ SHARDLAB = Path(sys.executable).with_name("shardlab")
 
 # The peers allocate in every step. With glibc's defaults they would mostly be timing page faults.
 KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
-EIGHT_HOST_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+# The log level quiets XLA's warning on each reshard that it finds hard.
+EIGHT_HOST_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 # A child's peak memory starts from its parent's, so commands are started from this small process.
 STOPWATCH = """
