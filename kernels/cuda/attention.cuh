@@ -1,0 +1,288 @@
+/* Attention on tensor cores, a tile of scores at a time.
+ *
+ * A block of four warps owns some rows of one side, queries or keys, and the other side streams past them
+ * through shared memory. Each result has one owner, so there are no atomic sums. The price is that the
+ * backward pass computes the scores twice, once for each side.
+ *
+ * `S` gives the sizes. A warp owns S::strips strips of 16 rows, and S::step rows stream past at a time. */
+
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+/* One batch of an argument. */
+template <class T> struct Heads {
+    T *first;
+    int64_t head_stride, row_stride;
+    FUNCTION T *row(int head, int row) const { return first + head * head_stride + row * row_stride; }
+};
+typedef Heads<uint16_t> Halves;
+typedef Heads<float> Floats;
+
+template <class S> struct Attention {
+    static constexpr int STRIPS = S::strips, STEP = S::step;
+    static constexpr int WARP_ROWS = 16 * STRIPS, BLOCK_ROWS = 4 * WARP_ROWS;
+
+    /* Rows in shared memory, padded with zeros. Eight more columns spread them over the banks. */
+    template <int ROWS, int DEPTH> struct alignas(16) Tile {
+        static constexpr int PADDED = (DEPTH + 15) / 16 * 16;
+        uint16_t at[ROWS][PADDED + 8];
+
+        FUNCTION void fetch(Halves from, int head, int first, int length) {
+            constexpr int PIECES = ROWS * PADDED / 8;
+            EACH(turn, (PIECES + 127) / 128) {
+                const int piece = turn * 128 + threadIdx.x;
+                const int row = piece / (PADDED / 8), column = piece % (PADDED / 8) * 8;
+                if (PIECES % 128 && piece >= PIECES) break;
+                const bool present = first + row < length && column < DEPTH;
+                const uint16_t *source = present ? from.row(head, first + row) + column : from.first;
+                if constexpr (S::aligned) start_copy(&at[row][column], source, present);
+                else EACH(e, 8) at[row][column + e] = present && column + e < DEPTH ? source[e] : 0;
+            }
+        }
+    };
+
+    /* A warp's rows of floats, spread over its registers as `multiply_add` leaves them. Each thread has
+     * parts of 2 STRIPS rows, and calls them lines. */
+    static constexpr int LINES = 2 * STRIPS;
+    static FUNCTION int warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
+    static FUNCTION int row_of(int line) { return warp_row() + 8 * line + threadIdx.x % 32 / 4; }
+    static FUNCTION int column_of(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+    template <int COLUMNS> struct Sums {
+        static constexpr int TILES = (COLUMNS + 15) / 16, HELD = 4 * TILES;
+        float at[STRIPS][2 * TILES][4] = {};
+
+        FUNCTION float &operator()(int line, int i) { return at[line / 2][i / 2][line % 2 * 2 + i % 2]; }
+
+        /* Adds own @ other.T. */
+        template <int DEPTH>
+        FUNCTION void add_dots(const Tile<BLOCK_ROWS, DEPTH> &own, const Tile<STEP, DEPTH> &other) {
+            const int lane = threadIdx.x % 32;
+            EACH(k, (DEPTH + 15) / 16) {
+                uint32_t a[STRIPS][4], b[4];
+                EACH(m, STRIPS) {
+                    const uint16_t *row = own.at[warp_row() + 16 * m + lane % 16];
+                    load_matrices<false>(a[m], row + 16 * k + lane / 16 * 8);
+                }
+                EACH(n, TILES) {
+                    const uint16_t *row = other.at[16 * n + lane / 16 * 8 + lane % 8];
+                    load_matrices<false>(b, row + 16 * k + lane / 8 % 2 * 8);
+                    add_tile(n, a, b);
+                }
+            }
+        }
+
+        /* Adds weights @ other, with the weights rounded to 16 bits. */
+        FUNCTION void add_weighted(const Sums<STEP> &weights, const Tile<STEP, COLUMNS> &other) {
+            const int lane = threadIdx.x % 32;
+            EACH(k, STEP / 16) {
+                uint32_t a[STRIPS][4], b[4];
+                EACH(m, STRIPS) EACH(i, 4) {
+                    const float *pair = &weights.at[m][2 * k + i / 2][i % 2 * 2];
+                    a[m][i] = pack_halves<S::bfloat>(pair[0], pair[1]);
+                }
+                EACH(n, TILES) {
+                    load_matrices<true>(b, &other.at[16 * k + lane % 16][16 * n + lane / 16 * 8]);
+                    add_tile(n, a, b);
+                }
+            }
+        }
+
+        FUNCTION void add_tile(int n, const uint32_t (&a)[STRIPS][4], const uint32_t (&b)[4]) {
+            EACH(m, STRIPS) EACH(half, 2)
+                multiply_add<S::bfloat>(at[m][2 * n + half], a[m], b[2 * half], b[2 * half + 1]);
+        }
+
+        FUNCTION void store(int line, uint16_t *row, float factor) {
+            EACH(pair, HELD / 2) {
+                const int column = column_of(2 * pair);
+                const float *sums = &(*this)(line, 2 * pair);
+                const uint32_t bits = pack_halves<S::bfloat>(sums[0] * factor, sums[1] * factor);
+                if (S::aligned && column < COLUMNS) *(uint32_t *)(row + column) = bits;
+                if (!S::aligned) EACH(e, 2) if (column + e < COLUMNS) row[column + e] = bits >> 16 * e;
+            }
+        }
+    };
+
+    /* Which queries see which keys. */
+    struct Mask {
+        int start;
+        FUNCTION Mask(const int64_t *given) {
+            const int64_t wanted = S::causal ? *given : S::keys;
+            start = wanted < -S::queries ? -S::queries : wanted > S::keys ? S::keys : wanted;
+        }
+        FUNCTION bool ordered(int query, int key) const { return !S::causal || key <= query + start; }
+        FUNCTION bool sees(int query, int key) const {
+            return query < S::queries && key < S::keys && ordered(query, key);
+        }
+        FUNCTION bool sees_all(int query, int queries, int key, int keys) const {
+            return query + queries <= S::queries && sees(query, key + keys - 1);
+        }
+        FUNCTION int steps_seen(int query) const {
+            const int keys = query + BLOCK_ROWS + start < S::keys ? query + BLOCK_ROWS + start : S::keys;
+            return keys > 0 ? (keys + STEP - 1) / STEP : 0;
+        }
+    };
+
+    /* Rows of q and dout, or of k and v. */
+    template <int ROWS> struct Side {
+        Tile<ROWS, S::depth> main;
+        Tile<ROWS, S::value_depth> values;
+        FUNCTION void fetch(Halves a, Halves b, int head, int first, int length) {
+            main.fetch(a, head, first, length);
+            values.fetch(b, head, first, length);
+        }
+    };
+
+    /* The forward pass owns no values, and is given no memory for them. */
+    struct Shared {
+        Side<STEP> passing[2];
+        Side<BLOCK_ROWS> own;
+    };
+    static FUNCTION Shared &shared() { return *(Shared *)shared_memory; }
+
+    /* Uses each step's rows while the next step's arrive. */
+    template <class Fetch, class Use> static FUNCTION void stream(int steps, Fetch fetch, Use use) {
+        if (steps) fetch(0, shared().passing[0]);
+        finish_copies();
+        _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+            __syncthreads();
+            if (step + 1 < steps) fetch(step + 1, shared().passing[(step + 1) % 2]);
+            use(step, shared().passing[step % 2]);
+            finish_copies();
+        }
+    }
+
+    /* Streams the keys that the queries from `first` see. */
+    template <class Use> static FUNCTION void stream_keys(Halves k, Halves v, Mask mask, int first, Use use) {
+        auto fetch = [&](int step, Side<STEP> &side) { side.fetch(k, v, 0, step * STEP, S::keys); };
+        stream(mask.steps_seen(first), fetch, [&](int step, const Side<STEP> &side) {
+            if (mask.ordered(first + warp_row() + WARP_ROWS - 1, step * STEP)) use(step * STEP, side);
+        });
+    }
+
+    /* Sets the scores that a query does not see to `hidden`. Own rows are the queries unless TRANSPOSED. */
+    template <bool TRANSPOSED>
+    static FUNCTION void hide(Sums<STEP> &scores, Mask mask, int own, int passing, float hidden) {
+        const int warp = own + warp_row();
+        if (TRANSPOSED && mask.sees_all(passing, STEP, warp, WARP_ROWS)) return;
+        if (!TRANSPOSED && mask.sees_all(warp, WARP_ROWS, passing, STEP)) return;
+        EACH(line, LINES) EACH(i, scores.HELD) {
+            const int row = own + row_of(line), column = passing + column_of(i);
+            if (!(TRANSPOSED ? mask.sees(column, row) : mask.sees(row, column))) scores(line, i) = hidden;
+        }
+    }
+
+    /* The last queries see the most keys, so their blocks start first. */
+    static constexpr int QUERY_BLOCKS = (S::queries + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    static FUNCTION int first_query(int block) {
+        return (QUERY_BLOCKS - 1 - block % QUERY_BLOCKS) * BLOCK_ROWS;
+    }
+
+    /* Scores are kept in base 2. Each line's sums are rescaled whenever its highest score rises. */
+    static FUNCTION void forward(int block, Halves q, Halves k, Halves v, Mask mask, Halves out, Floats lse) {
+        const int head = block / QUERY_BLOCKS, first = first_query(block);
+        shared().own.main.fetch(q, head, first, S::queries);
+        Sums<S::value_depth> mixed;
+        float highest[LINES], total[LINES] = {};
+        EACH(line, LINES) highest[line] = -INFINITY;
+        stream_keys(k, v, mask, first, [&](int key, const Side<STEP> &side) {
+            Sums<STEP> scores;
+            scores.add_dots(shared().own.main, side.main);
+            EACH(line, LINES) EACH(i, scores.HELD) scores(line, i) *= S::scale() * LOG2_E;
+            hide<false>(scores, mask, first, key, -INFINITY);
+            EACH(line, LINES) {
+                float high = highest[line];
+                EACH(i, scores.HELD) high = fmaxf(high, scores(line, i));
+                high = across<4, 1>(high, [](float x, float y) { return fmaxf(x, y); });
+                const float base = high == -INFINITY ? 0 : high, shrink = quick_exp2(highest[line] - base);
+                highest[line] = high;
+                total[line] *= shrink;
+                EACH(i, scores.HELD) total[line] += scores(line, i) = quick_exp2(scores(line, i) - base);
+                EACH(i, mixed.HELD) mixed(line, i) *= shrink;
+            }
+            mixed.add_weighted(scores, side.values);
+        });
+        EACH(line, LINES) {
+            const float sum = across<4, 1>(total[line], [](float x, float y) { return x + y; });
+            const int query = first + row_of(line);
+            if (query >= S::queries) continue;
+            mixed.store(line, out.row(head, query), mask.ordered(query, 0) ? 1 / sum : 0);
+            if (threadIdx.x % 4 == 0) *lse.row(head, query) = highest[line] * LN_2 + logf(sum);
+        }
+    }
+
+    /* What the backward pass knows of a query: its log-sum-exp, and the sum of out * dout. */
+    struct Statistics {
+        float lse, delta;
+        FUNCTION void fetch(Floats lses, Floats deltas, int head, int query) {
+            query = query < S::queries ? query : 0;
+            lse = *lses.row(head, query) * LOG2_E;
+            delta = *deltas.row(head, query);
+        }
+    };
+
+    /* The softmax's weights, and its scores' gradients. `known` is by line, or if TRANSPOSED by column. */
+    template <bool TRANSPOSED>
+    static FUNCTION void recompute(Sums<STEP> &weights, Sums<STEP> &slopes, const Side<STEP> &side,
+                                   const Statistics *known, Mask mask, int own, int passing) {
+        weights.add_dots(shared().own.main, side.main);
+        slopes.add_dots(shared().own.values, side.values);
+        EACH(line, LINES) EACH(i, weights.HELD) {
+            const Statistics query = known[TRANSPOSED ? i : line];
+            weights(line, i) = quick_exp2(weights(line, i) * (S::scale() * LOG2_E) - query.lse);
+            slopes(line, i) = weights(line, i) * (slopes(line, i) - query.delta);
+        }
+        if (TRANSPOSED) hide<TRANSPOSED>(weights, mask, own, passing, 0);
+        hide<TRANSPOSED>(slopes, mask, own, passing, 0);
+    }
+
+    static FUNCTION void query_gradient(int block, Halves q, Halves k, Halves v, Mask mask, Floats lse,
+                                        Halves dout, Floats delta, Halves dq) {
+        const int head = block / QUERY_BLOCKS, first = first_query(block);
+        shared().own.fetch(q, dout, head, first, S::queries);
+        Statistics known[LINES];
+        EACH(line, LINES) known[line].fetch(lse, delta, head, first + row_of(line));
+        Sums<S::depth> sums;
+        stream_keys(k, v, mask, first, [&](int key, const Side<STEP> &side) {
+            Sums<STEP> weights, slopes;
+            recompute<false>(weights, slopes, side, known, mask, first, key);
+            sums.add_weighted(slopes, side.main);
+        });
+        EACH(line, LINES) {
+            const int query = first + row_of(line);
+            if (query < S::queries) sums.store(line, dq.row(head, query), S::scale());
+        }
+    }
+
+    /* Deep heads have registers for only one of the two gradients at a time. */
+    template <bool KEYS, bool VALUES>
+    static FUNCTION void key_gradients(int block, Halves q, Halves k, Halves v, Mask mask, Floats lse,
+                                       Halves dout, Floats delta, Halves dk, Halves dv) {
+        const int first = block * BLOCK_ROWS, earliest = first > mask.start ? first - mask.start : 0;
+        const int skipped = earliest < S::queries ? earliest : S::queries;
+        const int steps = (S::queries - skipped + STEP - 1) / STEP; /* For each head of the group. */
+        shared().own.fetch(k, v, 0, first, S::keys);
+        Sums<S::depth> key_sums;
+        Sums<S::value_depth> value_sums;
+        auto head_at = [&](int step) { return S::group > 1 ? step / steps : 0; };
+        auto query_at = [&](int step) { return skipped + (step - head_at(step) * steps) * STEP; };
+        auto fetch = [&](int step, Side<STEP> &side) {
+            side.fetch(q, dout, head_at(step), query_at(step), S::queries);
+        };
+        stream(S::group * steps, fetch, [&](int step, const Side<STEP> &side) {
+            const int query = query_at(step);
+            if (!mask.ordered(query + STEP - 1, first + warp_row())) return;
+            Sums<STEP> weights, slopes;
+            Statistics known[Sums<STEP>::HELD];
+            EACH(i, weights.HELD) known[i].fetch(lse, delta, head_at(step), query + column_of(i));
+            recompute<true>(weights, slopes, side, known, mask, first, query);
+            if constexpr (VALUES) value_sums.add_weighted(weights, side.values);
+            if constexpr (KEYS) key_sums.add_weighted(slopes, side.main);
+        });
+        EACH(line, LINES) {
+            const int key = first + row_of(line);
+            if (KEYS && key < S::keys) key_sums.store(line, dk.row(0, key), S::scale());
+            if (VALUES && key < S::keys) value_sums.store(line, dv.row(0, key), 1);
+        }
+    }
+};

@@ -1,0 +1,70 @@
+"""The calls for a Transfer and for a Scatter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from shardlab.kernels import printer
+from shardlab.kernels.cuda.plan import (
+    BLOCK,
+    Call,
+    Plan,
+    Pointer,
+    Table,
+    ceil_div,
+    define,
+    merge_dimensions,
+)
+from shardlab.kernels.routines import Scatter, Transfer
+
+_BYTES = {1: "uint8_t", 2: "uint16_t", 4: "uint32_t", 8: "uint64_t", 16: "Pack<uint32_t, 4>"}
+
+
+def plan_transfer(plan: Plan, kernel: Transfer) -> None:
+    dtype, itemsize = kernel.dtype, kernel.dtype.itemsize
+    strides = ([step * itemsize for step in side] for side in (kernel.source_strides, kernel.target_strides))
+    dimensions = merge_dimensions(kernel.shape, *strides)
+    if kernel.sources == 1:
+        # A copy moves the widest pieces that every address allows, whatever the dtype.
+        contiguous = bool(dimensions) and dimensions[-1][1:] == (itemsize, itemsize)
+        run = itemsize * (dimensions.pop()[0] if contiguous else 1)
+        piece = math.gcd(run, *plan.alignments, *(step for _, *steps in dimensions for step in steps))
+        dimensions.append((run // piece, piece, piece))
+        element, widened, combined, narrowed = _BYTES[piece], "x", "x", "x"
+    else:
+        element = printer.memory_type(dtype)
+        widened = f"({printer.c_type(dtype)}){printer.from_memory('x', dtype)}"
+        combined = printer.combine(kernel.combiner, dtype.computed_as, "x", "y")
+        narrowed = printer.to_memory("x", dtype.computed_as, dtype)
+    body = [
+        f"transfer<{element}>(box, [](auto x) {{ return {widened}; }},",
+        f"    [](auto x, auto y) {{ return {combined}; }}, [](auto x) {{ return {narrowed}; }});",
+    ]
+    count = math.prod(dimension[0] for dimension in dimensions)
+    head = (count, kernel.sources, len(dimensions), Pointer(kernel.sources))
+    minor_first = (number for dimension in reversed(dimensions) for number in dimension)
+    table = Table((*head, *map(Pointer, range(kernel.sources)), *minor_first))
+    source = define("transfer", ["const Box *box"], body, header="movement.cuh")
+    plan.calls.append(Call(source, ceil_div(count, BLOCK), [table]))
+
+
+def plan_scatter(plan: Plan, kernel: Scatter) -> None:
+    def call(function: str, threads: int, arrays: Sequence[tuple[str, int]], *sizes: int) -> None:
+        kinds = [f"{kind} *" for kind, _ in arrays] + ["int64_t "] * len(sizes)
+        parameters = [f"{kind}a{n}" for n, kind in enumerate(kinds)]
+        body = f"{function}({', '.join(f'a{n}' for n in range(len(kinds)))});"
+        source = define("scatter", parameters, [body], header="movement.cuh")
+        plan.calls.append(Call(source, ceil_div(threads, BLOCK), [*(Pointer(n) for _, n in arrays), *sizes]))
+
+    outer, count, rows, inner = kernel.outer, kernel.count, kernel.rows, kernel.inner
+    element = printer.memory_type(kernel.dtype)
+    updates, indices, table = (element, 0), ("int64_t", 1), (element, 2)
+    keys, spare, starts = (("int64_t", plan.scratch(8 * length)) for length in (count, count, rows + 1))
+    call(f"sort_runs<{BLOCK}>", count, [indices, keys], count, rows)
+    run = BLOCK
+    while run < count:
+        call("merge_runs", count, [keys, spare], count, run)
+        keys, spare, run = spare, keys, 2 * run
+    call("find_starts", rows + 1, [keys, starts], count, rows)
+    call("sum_updates", outer * rows * inner, [updates, keys, starts, table], outer, count, rows, inner)
