@@ -79,7 +79,7 @@ class _Writer:
         yield f"const bool real_unit = {_below('unit', units, self.blocks * per_block)};"
         yield "if (!real_unit) unit = 0;"
         yield f"const Index tile = unit % {tiling.tiles}, group = unit / {tiling.tiles} % {tiling.groups};"
-        yield f"const Index b = unit / {tiling.tiles * tiling.groups};"
+        yield f"const Index b = unit / {tiling.tiles * tiling.groups} % {self.nest.batches};"
         yield f"Index first[{tiling.chunks}];"
         yield f"bool real_chunk[{tiling.chunks}];"
         yield f"EACH(k, {tiling.chunks}) {{"
