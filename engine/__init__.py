@@ -1,1 +1,20 @@
-"""From a spec to results."""
+"""From a spec to results. The names in `__all__` are shardlab's public Python interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardlab.engine.api import compile, load, plan
+    from shardlab.engine.checks import check
+    from shardlab.schema.errors import ShardlabError
+
+__all__ = ["ShardlabError", "check", "compile", "load", "plan"]
+
+_HOMES = {"check": "shardlab.engine.checks", "ShardlabError": "shardlab.schema.errors"}
+
+
+def __getattr__(name: str) -> Any:
+    # Late, so that importing one part of the engine does not import all of it.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "shardlab.engine.api")), name)

@@ -7,3 +7,8 @@ MAX_RANK = 16
 MAX_COMBINATIONS = 10_000
 MAX_DEVICES = 65_536
 MAX_SIZE = 2**63 - 1
+MAX_LAYERS = 100_000
+MAX_PLAYED = 1_024
+# Block boundaries and byte counts are worked out in 64-bit arrays.
+MAX_DIMENSION = 2**46
+MAX_ELEMENTS = 2**56

@@ -1,1 +1,37 @@
 """From a spec to a flat network of layers."""
+
+from __future__ import annotations
+
+from shardlab.engine.graph import Port
+from shardlab.engine.network import Network, Site
+from shardlab.engine.trace.results import read_grad, read_outputs
+from shardlab.engine.trace.tracer import Frame, Tracer, read_dims
+from shardlab.engine.trace.values import number_value
+from shardlab.schema.limits import MAX_NESTING
+from shardlab.schema.spec import Spec, Tensor
+
+
+def trace(spec: Spec) -> Network:
+    tracer, top = Tracer(spec), Site(spec, ())
+    tracer.network.dims = dict(read_dims(spec.dims, {}, top))
+    frame = Frame("", tracer.network.dims)
+    for name, given in spec.inputs.items():
+        site = top.at("inputs", name)
+        with site.blamed():
+            if isinstance(given, Tensor):
+                frame.names[name] = tracer.builder.declare(given, Port("input", name), frame.dims, site)
+            else:
+                frame.names[name] = number_value(given, name)
+    for name, param in spec.params.items():
+        frame.names[name] = tracer.builder.declare(
+            param, Port("param", name), frame.dims, top.at("params", name)
+        )
+    try:
+        last = tracer.trace_layers(spec.layers, frame, top, next(iter(frame.names), None))
+    except RecursionError:
+        raise top.at("layers").error(
+            f"calls and tuples are nested too deep: the limit is {MAX_NESTING}"
+        ) from None
+    read_outputs(tracer, frame, str(last), top)
+    read_grad(tracer.network, top.at("grad"))
+    return tracer.builder.finish()

@@ -1,0 +1,188 @@
+"""Expands a network's layers into primitives, forward and then in reverse.
+
+The graph is of the whole computation. Differentiating before partitioning is what makes gradient sums
+across ranks come out right with no rule of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from shardlab.engine.graph import Graph, Mark, Node, Port, needed
+from shardlab.engine.network import Layer, Network, Rule, Value
+from shardlab.engine.ops.primitives import AGAIN, COLLECT, ENTER, INPUT, PIN
+from shardlab.engine.ops.scope import Scope, Target
+
+
+@dataclass(slots=True)
+class Expansion:
+    """One layer in primitives."""
+
+    scope: Scope
+    operands: list[Node]
+    nodes: list[Node]
+    results: list[Node]
+
+
+def expand_layer(scope: Scope, sources: Sequence[Node | None]) -> Expansion:
+    """Adds the scope's layer to its graph. `sources` has the operands' nodes, and None for a number."""
+    layer, first = scope.layer, len(scope.graph.nodes)
+    entered, operands = [], []
+    for value, source, labels, dtype in zip(
+        layer.operands, sources, layer.space.operands, layer.operand_dtypes, strict=True
+    ):
+        if source is None:
+            assert value.number is not None
+            entered.append(scope.constant(value.number, dtype))
+        else:
+            entered.append(scope.add(ENTER, (source,), labels, value.dtype, value))
+        converted = scope.cast(entered[-1], dtype)
+        operands.append(scope.widen(converted) if layer.operator.widens else converted)
+    built = layer.operator.build(scope, *operands, **layer.attributes)
+    results = [
+        scope.arrange(scope.round(node, value.dtype), labels)
+        for node, value, labels in zip(
+            [built] if isinstance(built, Node) else built, layer.results, layer.space.results, strict=True
+        )
+    ]
+    return Expansion(scope, entered, scope.graph.nodes[first:], results)
+
+
+def pull_back(expansion: Expansion, seeds: Sequence[Node | None]) -> list[Node | None]:
+    """Each operand's cotangent, from the results'. None stands for zero."""
+    scope = expansion.scope
+    scope.backward = True
+    cotangents: dict[Node, Node] = {}
+
+    def send(nodes: Sequence[Node], gradients: Sequence[Node | None]) -> None:
+        for node, gradient in zip(nodes, gradients, strict=True):
+            if gradient is not None and node.inputs and node.dtype.inexact:
+                gradient = scope.arrange(gradient, node.labels)
+                cotangents[node] = cotangents[node] + gradient if node in cotangents else gradient
+
+    send(expansion.results, seeds)
+    for node in reversed(expansion.nodes):
+        own = scope.own_gradients.get(node)
+        if own and any(result in cotangents for result in own.results):
+            given = [cotangents.pop(y, None) or scope.constant(0, y.dtype, y.labels) for y in own.results]
+            send(own.operands, own.rule(*given))
+        elif node in cotangents and node.op.gradient:
+            send(node.inputs, node.op.gradient(cotangents.pop(node), node, *node.inputs))
+    return [cotangents.get(node) for node in expansion.operands]
+
+
+class _Expander:
+    def __init__(self, network: Network, cut: Mapping[Layer, Collection[str]], target: Target) -> None:
+        self.network, self.cut, self.target = network, cut, target
+        self.graph = Graph()
+        self.nodes: dict[Value, Node] = {}
+        self.expansions: dict[Layer, Expansion] = {}
+        self.collected: dict[Value, Node] = {}
+        self.totals: dict[Value, Node] = {}
+
+    def expand(self, layer: Layer, backward: bool, fed: Mapping[Value, Node] | None = None) -> None:
+        scope = Scope(self.graph, layer, self.cut.get(layer, ()), self.target, backward)
+        sources = [(fed and fed.get(x)) or self.nodes.get(x) for x in layer.operands]
+        expansion = self.expansions[layer] = expand_layer(scope, sources)
+        for position, (value, node) in enumerate(zip(layer.results, expansion.results, strict=True)):
+            self.nodes[value] = node
+            self.graph.marks.setdefault(Mark("result", layer, position), node)
+
+    def forward(self) -> None:
+        for layer in self.network.layers:
+            if not layer.in_rule:
+                self.expand(layer, backward=False)
+        for name, value in self.network.outputs.items():
+            self.deliver(Port("output", name), self.nodes[value])
+
+    def deliver(self, port: Port, node: Node) -> None:
+        self.graph.results[port] = node.scope.add(PIN, (node,), node.labels, node.dtype)
+
+    def backward(self) -> None:
+        for expansion in self.expansions.values():
+            expansion.scope.backward = True
+        for name, holder in self.network.seeds.items():
+            output = self.nodes[value := self.network.outputs[name]]
+            if holder:
+                seed = output.scope.add(ENTER, (self.nodes[holder],), output.labels, holder.dtype, holder)
+            else:
+                seed = output.scope.add(INPUT, (), output.labels, value.dtype, Port("cotangent", name))
+            self.collect(value, output.scope.cast(seed, value.dtype))
+        wrt = set(self.network.wrt)
+        redone: list[Layer] | None = None
+        for layer in reversed(self.network.layers):
+            if layer.recompute is not None and layer.recompute is not redone:
+                self.recompute(redone := layer.recompute)
+            if layer.rule:
+                self.apply_rule(layer.rule)
+            if layer.port and layer.port.name in wrt:
+                self.deliver(Port("grad", layer.port.name), self.total_or_zero(layer.results[0]))
+            elif not layer.port and not layer.in_rule:
+                self.pull(layer)
+
+    def pull(self, layer: Layer) -> None:
+        seeds = [self.total(value) for value in layer.results]
+        if any(seeds):
+            for position, gradient in enumerate(pull_back(self.expansions[layer], seeds)):
+                if gradient:
+                    self.graph.marks[Mark("gradient", layer, position)] = gradient
+                    self.collect(layer.operands[position], gradient)
+
+    def collect(self, value: Value, gradient: Node) -> None:
+        if value in self.collected:
+            home = self.nodes[value]
+            gradient = home.scope.add(COLLECT, (self.collected[value], gradient), home.labels, value.dtype)
+        self.collected[value] = gradient
+
+    def total(self, value: Value) -> Node | None:
+        """All of a value's cotangent, brought into the layer that made the value."""
+        if value in self.collected:
+            assert value.producer
+            home = self.expansions[value.producer].results[position := value.producer.results.index(value)]
+            total = home.scope.add(ENTER, (self.collected.pop(value),), home.labels, value.dtype)
+            self.totals[value] = self.graph.marks[Mark("cotangent", value.producer, position)] = total
+        return self.totals.get(value)
+
+    def total_or_zero(self, value: Value) -> Node:
+        home = self.nodes[value]
+        return self.total(value) or home.scope.constant(0, value.dtype, home.labels)
+
+    def recompute(self, layers: list[Layer]) -> None:
+        inside = {value for layer in layers for value in layer.results}
+        saved: dict[Value, Node] = {}
+        for layer in layers:
+            for value in layer.operands:
+                if value.producer and value not in inside and value not in saved:
+                    node = self.nodes[value]
+                    saved[value] = node.scope.add(AGAIN, (node,), node.labels, node.dtype)
+            if not layer.in_rule:
+                guards = len(self.graph.guards)
+                self.expand(layer, backward=True, fed=saved)
+                del self.graph.guards[guards:]
+
+    def apply_rule(self, rule: Rule) -> None:
+        if not any([self.total(value) for value in rule.results]):  # noqa: C419
+            return
+        for value, seed in zip(rule.results, rule.seeds, strict=True):
+            self.expand(seed, backward=True, fed={value: self.total_or_zero(value)})
+        for layer in rule.backward:
+            self.expand(layer, backward=True)
+        for argument, gradient in zip(rule.arguments, rule.gradients, strict=True):
+            if gradient:
+                self.collect(argument, self.nodes[gradient])
+
+
+def expand(network: Network, cut: Mapping[Layer, Collection[str]], target: Target, grad: bool) -> Graph:
+    """The graph of a network's outputs and, with `grad`, of its gradients. `cut` has each layer's cut factors."""
+    expander = _Expander(network, cut, target)
+    expander.forward()
+    if grad and network.wrt:
+        expander.backward()
+    graph = expander.graph
+    inputs = [node for node in graph.nodes if node.op is INPUT and node.arg.role != "cotangent"]
+    nodes = needed(graph.nodes, [*inputs, *graph.results.values(), *(guard.node for guard in graph.guards)])
+    live = set(nodes)
+    marks = {mark: node for mark, node in graph.marks.items() if node in live}
+    graph.nodes, graph.marks = nodes, marks
+    return graph

@@ -1,0 +1,217 @@
+"""Gathers element-wise work and reductions into as few passes over memory as their order allows.
+
+Nothing is computed until a reduction, a result or another kernel asks for it. The work that is asked
+for then joins the kernel that made its latest operand, or one that reads the same data, or starts a new
+one. So a forward and a backward pass over the same rows become one loop.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from shardlab.engine.graph import Node
+from shardlab.engine.lower.groups import Axes, Group, Store, Term, behind, operand_terms, own_axes
+from shardlab.engine.lower.simplify import squeezed
+from shardlab.engine.lower.views import Buffer, Order, View
+from shardlab.engine.ops import primitives as p
+
+Position = tuple[int, int]
+START: Position = (0, 0)
+
+MOST_PENDING = 32
+"""Unscheduled operations behind a node. Bounding it bounds every recursion here."""
+MOST_VALUES = 192
+"""In one kernel, to keep compile time in hand."""
+WORTH_REDOING = 28
+"""Arithmetic that costs no more per element than storing a value and loading it again."""
+WORTH_REPEATING = 8
+"""Arithmetic that may be repeated for each element of a broadcast."""
+FEW_ROWS, LONG_ROWS = 16, 1 << 15
+"""A few long rows are shared among threads only if nothing in the kernel waits for their totals."""
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.op.c is not None or node.op is p.CAST or node.op is p.LOOKUP
+
+
+def is_free(node: Node) -> bool:
+    return node.op is p.CONSTANT or node.op is p.COUNTER
+
+
+class Fuser:
+    def __init__(self, orders: dict[Node, Order]) -> None:
+        self.orders = orders
+        self.groups: list[Group] = []
+        self.views: dict[Node, View] = {}
+        self.ready: dict[Node, Position] = {}
+        """When a node's values are complete."""
+        self.homes: dict[Node, tuple[Group, Axes]] = {}
+        """The kernel that first computes a node."""
+        self.readers: dict[Buffer, Group] = {}
+        self.pending: dict[Node, int] = {}
+        self.clock = 0
+        self.last: Group | None = None
+        self.tapping = False
+        """Set once the program is complete. After that, kernels only gain stores."""
+
+    def next_position(self) -> Position:
+        self.clock += 1
+        self.last = None
+        return self.clock, 0
+
+    def note(self, node: Node) -> None:
+        """Takes in the next element-wise node or reduction."""
+        terms = operand_terms(node, own_axes(node.shape)) if is_elementwise(node) else ()
+        self.pending[node] = 1 + sum(
+            self.pending.get(x, 0) for x in {x for x, _ in terms} if x not in self.ready
+        )
+        if node.op in p.REDUCTIONS or self.pending[node] > MOST_PENDING:
+            self.schedule(node)
+
+    def memory(self, node: Node, early: bool = False) -> View:
+        """Where a node's values can be read, once `ready` says so."""
+        if node not in self.views:
+            if node.op is p.ARRANGE:
+                self.views[node] = self.memory(node.inputs[0], early).arranged(node.shape, node.arg)
+                self.ready[node] = self.ready[node.inputs[0]]
+            else:
+                view = View.fresh(node, self.orders.get(node))
+                self.ready[node] = self.write(node, view, early)
+                self.views[node] = view
+        return self.views[node]
+
+    def write(self, node: Node, view: View, early: bool = False) -> Position:
+        """Has some kernel store a node's values to a view, and says when."""
+        if not node.size:
+            return START
+        if node in self.homes:
+            group, axes = self.homes[node]
+            term = node, axes
+        else:
+            (group, term), axes = self.schedule(node, early), own_axes(node.shape)
+        (group.taps if self.tapping else group.stores).append(Store(term, view, axes))
+        return group.position
+
+    def schedule(self, node: Node, early: bool = False) -> tuple[Group, Term]:
+        """Finds a kernel to compute a node in. `early` puts a new one right after the node's operands."""
+        reduces = node.op in p.REDUCTIONS and node not in self.ready
+        source = node.inputs[0] if reduces else node
+        domain, operand = squeezed(source.shape), behind(source, own_axes(source.shape))
+        frontier: dict[Term, None] = {}
+        self._find_frontier(operand, prod(domain), frontier, set())
+        group = self._choose(domain, node.arg if reduces else (), frontier, early)
+        self._compute(group, operand)
+        if not reduces:
+            return group, operand
+        axes = tuple(dim for dim in range(len(domain)) if dim not in node.arg)
+        group.values[node, axes] = [operand]
+        if node.arg[0] != group.columns_from:
+            group.along_rows.add(node)
+        self.homes[node], self.ready[node] = (group, axes), group.position
+        return group, (node, axes)
+
+    def _find_frontier(self, term: Term, size: int, frontier: dict[Term, None], seen: set[Term]) -> None:
+        """Finds the scheduled nodes that a term's unscheduled ones are computed from."""
+        node = term[0]
+        if term in seen or is_free(node):
+            return
+        seen.add(term)
+        if (
+            node not in self.ready
+            and node.size < size
+            and self._cost(node, WORTH_REPEATING) > WORTH_REPEATING
+        ):
+            self.schedule(node, early=True)
+        if node in self.ready:
+            frontier[term] = None
+            return
+        if node.op is p.LOOKUP:
+            self.memory(node.inputs[0], early=True)
+            frontier[node.inputs[0], (-1,)] = None
+        for operand in operand_terms(*term):
+            self._find_frontier(operand, size, frontier, seen)
+
+    def _cost(self, node: Node, limit: int) -> int:
+        """Of a node's unscheduled work, counted no further than the limit."""
+        total, stack, seen = 0, [node], {node}
+        while stack and total <= limit:
+            total += (node := stack.pop()).op.cost
+            fresh = [x for x in node.inputs if x not in self.ready and x not in seen]
+            seen.update(fresh)
+            stack += fresh
+        return total
+
+    def _choose(self, domain: tuple, reduced: tuple, frontier: dict[Term, None], early: bool) -> Group:
+        earliest = max((self.ready[node] for node, _ in frontier), default=START)
+        makers = [self.homes[node][0] for node, _ in frontier if node in self.homes]
+        large = [
+            self.views[node].buffer
+            for node, _ in frontier
+            if node in self.views and node.size >= prod(domain)
+        ]
+        nearby = [*makers, *(self.readers.get(buffer) for buffer in large), None if early else self.last]
+        for group in () if self.tapping else nearby:
+            if group and group.position >= earliest and self._accepts(group, frontier):
+                if points := group.split_for(domain, reduced):
+                    break
+        else:
+            self.clock += early
+            group = Group((earliest[0], self.clock) if early else self.next_position(), domain)
+            self.groups.append(group)
+            self.last = self.last if early else group
+            points = group.split_for(domain, reduced)
+        assert group and points
+        group.rows_from, group.columns_from = points
+        return group
+
+    def _accepts(self, group: Group, frontier: dict[Term, None]) -> bool:
+        """Whether all that the work needs from this kernel is at hand in the same iteration."""
+        for node, axes in frontier:
+            if self.ready[node] == group.position:
+                if self.homes.get(node) != (group, axes) or node in group.along_rows:
+                    return False
+                if node.op in p.REDUCTIONS and group.columns >= LONG_ROWS and node.size < FEW_ROWS:
+                    return False
+        return len(group.values) < MOST_VALUES
+
+    def _worth_redoing(self, node: Node) -> bool:
+        """Whether it takes little arithmetic on no more memory than loading it would."""
+        total, stack, seen, loaded = 0, [node], {node}, 0
+        while stack and total <= WORTH_REDOING:
+            each = stack.pop()
+            if each.op is p.ARRANGE or (
+                is_elementwise(each) and each not in self.views and each.size == node.size
+            ):
+                total += each.op.cost
+                fresh = set(each.inputs) - seen
+                seen |= fresh
+                stack += fresh
+            elif not is_free(each) and each.size >= node.size:
+                loaded += 1
+        return total <= WORTH_REDOING and loaded <= 1
+
+    def _compute(self, group: Group, term: Term) -> None:
+        """Adds a term to a kernel, after whatever it needs."""
+        node, axes = term
+        if term in group.values:
+            return
+        full = node.size == prod(group.domain)
+        inline = is_free(node) or node not in self.ready
+        if not inline and node not in self.views and is_elementwise(node):
+            inline = full and self._worth_redoing(node)
+        if not inline:
+            group.loads[term] = view = self.memory(node)
+            group.values[term] = ()
+            if full:
+                self.readers[view.buffer] = group
+            return
+        operands = [] if is_free(node) else operand_terms(node, axes)
+        for operand in operands:
+            self._compute(group, operand)
+        group.values[term] = operands
+        if node.op is p.LOOKUP:
+            group.loads[term] = self.views[node.inputs[0]]
+        along = {axis for axis in axes if axis is not None}
+        per_row = group.columns_from is not None and along == set(range(group.columns_from))
+        if node not in self.ready and not is_free(node) and (full or per_row):
+            self.homes[node], self.ready[node] = (group, axes), group.position

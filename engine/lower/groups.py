@@ -1,0 +1,177 @@
+"""A set of nodes that share one loop nest, and the description of that nest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from shardlab.engine.graph import Node, Shape
+from shardlab.engine.lower.schedule import Step
+from shardlab.engine.lower.views import View, is_run
+from shardlab.engine.ops import primitives as p
+from shardlab.kernels import nest
+
+Axes = tuple[int | None, ...]
+"""For each dimension of a node, the dimension of the loop domain that it runs along."""
+
+Term = tuple[Node, Axes]
+
+
+class Store(NamedTuple):
+    term: Term
+    view: View
+    axes: Axes
+    """The view's, which differ from the term's where the store transposes or broadcasts."""
+
+
+def own_axes(shape: Shape) -> Axes:
+    dims = iter(range(len(shape)))
+    return tuple(None if size == 1 else next(dims) for size in shape)
+
+
+def operand_terms(node: Node, axes: Axes) -> list[Term]:
+    """What a node reads at one point of the domain, seen through transposes and broadcasts."""
+    if node.op is p.LOOKUP:
+        indices = node.inputs[1]
+        return [behind(indices, axes[node.arg : node.arg + len(indices.shape)])]
+    return [behind(x, axes) for x in node.inputs]
+
+
+def behind(node: Node, axes: Axes) -> Term:
+    if node.op is not p.ARRANGE:
+        return node, axes
+    shown = dict(zip(node.arg, axes, strict=True))
+    return node.inputs[0], tuple([shown.get(dim) for dim in range(len(node.inputs[0].shape))])
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """The domain's dimensions fall into batches, rows and columns, at two points that reductions fix."""
+
+    position: tuple[int, int]
+    domain: Shape
+    rows_from: int | None = None
+    columns_from: int | None = None
+    values: dict[Term, Sequence[Term]] = field(default_factory=dict)
+    """In order, each with its operands."""
+    loads: dict[Term, View] = field(default_factory=dict)
+    """The values that come from memory; for a lookup, its table."""
+    along_rows: set[Node] = field(default_factory=set)
+    """Reductions that are complete only when the kernel ends."""
+    stores: list[Store] = field(default_factory=list)
+    taps: list[Store] = field(default_factory=list)
+    """Stores that have no say in the shape of the loops, so that they change no result."""
+
+    def split_for(self, domain: Shape, reduced: Sequence[int]) -> tuple[int | None, int | None] | None:
+        """The two points once work on `domain` that reduces those dimensions joins; None if it cannot."""
+        rows, columns = None, None
+        if domain != self.domain:
+            # Work on one value per row.
+            if domain != self.domain[: len(domain)] or self.columns_from != len(domain):
+                return None
+            if reduced and reduced[-1] + 1 != len(domain):
+                return None
+        if reduced and reduced[-1] + 1 == len(self.domain):
+            columns = reduced[0]
+        elif reduced:
+            rows, columns = reduced[0], reduced[-1] + 1
+        points = []
+        for have, want in ((self.rows_from, rows), (self.columns_from, columns)):
+            if None not in (have, want) and have != want:
+                return None
+            points.append(want if have is None else have)
+        return points[0], points[1]
+
+    @property
+    def columns(self) -> int:
+        return prod(self.domain[self.columns_from :])
+
+
+def _strides(rank: int, axes: Axes, strides: Sequence[int]) -> list[int]:
+    along = [0] * rank
+    for axis, stride in zip(axes, strides, strict=True):
+        if axis is not None:
+            along[axis] += stride
+    return along
+
+
+def _walk(dims: Sequence[int], domain: Shape, strides: Sequence[int]) -> nest.Walk:
+    walk: list[tuple[int, int]] = []
+    for dim in dims:
+        size, stride = domain[dim], strides[dim]
+        if walk and walk[-1][1] == size * stride:
+            size *= walk.pop()[0]
+        walk.append((size, stride))
+    return tuple(walk) if any(stride for _, stride in walk) else ()
+
+
+def _loops(group: Group, accesses: Sequence[Sequence[int]]) -> tuple[list[int], ...]:
+    """The dimensions of each loop. Unless they are reduced, the columns are one plain run."""
+    domain, dims = group.domain, list(range(len(group.domain)))
+    plain = max(len(domain) - 1, 0)
+    while plain and all(is_run([(0, each[plain - 1]), (domain[plain], each[plain])]) for each in accesses):
+        plain -= 1
+    rows = group.rows_from or 0
+    columns = plain if group.columns_from is None else group.columns_from
+    if any(
+        node.op in p.REDUCTIONS and node not in group.along_rows
+        for node, _ in group.values.keys() - group.loads
+    ):
+        plain = columns
+    return dims[:rows] + dims[columns:plain], dims[rows:columns], dims[max(columns, plain) :]
+
+
+def describe(group: Group) -> Step:
+    rank, written = len(group.domain), group.stores + group.taps
+    reading: dict[Term, list[int]] = {}
+    for (node, axes), view in group.loads.items():
+        table_axes = axes
+        if group.values[node, axes]:
+            table_axes = (*axes[: node.arg], None, *axes[node.arg + len(node.inputs[1].shape) :])
+        reading[node, axes] = _strides(rank, table_axes, view.strides)
+    counting = {term: _strides(rank, term[1], [1]) for term in group.values if term[0].op is p.COUNTER}
+    writing = [_strides(rank, axes, view.strides) for _, view, axes in written]
+    loops = _loops(group, [*reading.values(), *counting.values(), *writing[: len(group.stores)]])
+    reads = {view: i for i, view in enumerate(dict.fromkeys(group.loads.values()))}
+
+    def walks(strides: Sequence[int]) -> list[nest.Walk]:
+        return [_walk(dims, group.domain, strides) for dims in loops]
+
+    numbers = {term: i for i, term in enumerate(group.values)}
+    values: list[nest.Value] = []
+    for term, terms in group.values.items():
+        node, operands = term[0], tuple([numbers[x] for x in terms])
+        if term in reading:
+            view = group.loads[term]
+            access = nest.Access(reads[view], view.dtype, *walks(reading[term]))
+            if operands:
+                values.append(nest.Lookup(access, operands[0], view.strides[node.arg], view.shape[node.arg]))
+            else:
+                values.append(nest.Load(access))
+        elif term in counting:
+            values.append(nest.Counter(*walks(counting[term])))
+        elif node.op is p.CONSTANT:
+            values.append(nest.Constant(repr(node.arg), node.dtype))
+        elif node.op is p.CAST:
+            values.append(nest.Convert(operands[0], node.dtype))
+        elif node.op.combiner:
+            values.append(
+                nest.Reduce(operands[0], node.op.combiner, "rows" if node in group.along_rows else "columns")
+            )
+        else:
+            assert node.op.c
+            values.append(nest.Apply(node.op.c[node.inputs[-1].dtype.kind], operands, node.dtype))
+    stores = tuple(
+        nest.Store(numbers[term], nest.Access(len(reads) + i, view.dtype, *walks(strides)))
+        for i, ((term, view, _), strides) in enumerate(zip(written, writing, strict=True))
+    )
+    batches, rows, columns = (prod(group.domain[dim] for dim in dims) for dims in loops)
+    nodes = [term[0] for term, terms in group.values.items() if terms] or [written[0].view.buffer.node]
+    return Step(
+        nest.Nest(batches, rows, columns, tuple(values), stores),
+        list(reads),
+        [store.view for store in written],
+        nodes,
+    )

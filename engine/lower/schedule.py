@@ -1,0 +1,60 @@
+"""A rank's program: kernels and moves in order, over views of buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardlab.engine.graph import Node
+from shardlab.engine.lower.simplify import Local
+from shardlab.engine.lower.views import View
+from shardlab.engine.ops import primitives as p
+from shardlab.engine.shard.partition import Reshard
+from shardlab.kernels.device import Kernel
+
+VIEWS = (p.ARRANGE, p.RESHAPE, p.SLICE, p.AGAIN)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A kernel's arguments are what it reads and then what it writes. With no action, NumPy runs the node."""
+
+    action: Kernel | Reshard | None
+    reads: list[View]
+    writes: list[View]
+    nodes: list[Node]
+
+
+@dataclass
+class Schedule:
+    graph: Local
+    steps: list[Step] = field(default_factory=list)
+    given: dict[Node, View] = field(default_factory=dict)
+    """Inputs and block positions: written once, before the first step."""
+    kept: dict[Node, View] = field(default_factory=dict)
+    """Results, guards and taps: read after the step."""
+
+    @property
+    def kernels(self) -> list[Step]:
+        return [step for step in self.steps if not isinstance(step.action, Reshard)]
+
+
+def unfused(graph: Local, taps: Sequence[Node] = ()) -> Schedule:
+    """What running one node at a time holds in memory."""
+    schedule, views = Schedule(graph), dict[Node, View]()
+    graph.nodes = list(dict.fromkeys([*graph.nodes, *taps]))
+    for node in graph.nodes:
+        if node.op in VIEWS:
+            views[node] = views[node.inputs[0]]
+        elif node.op in (p.INPUT, p.POSITION):
+            views[node] = schedule.given[node] = View.fresh(node)
+        elif node.op is p.CONSTANT:
+            views[node] = View.fresh(node.derive(p.CONSTANT, (), ()))
+        else:
+            views[node] = View.fresh(node)
+            action = node.arg if node.op is p.MOVE else None
+            schedule.steps.append(Step(action, [views[x] for x in node.inputs], [views[node]], [node]))
+    schedule.kept = {
+        node: views[node] for node in (*graph.results.values(), *(x.node for x in graph.guards), *taps)
+    }
+    return schedule

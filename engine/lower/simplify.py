@@ -1,0 +1,160 @@
+"""One rank's graph: the shapes of its blocks, with trivial and repeated nodes gone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from shardlab.engine.graph import Graph, Guard, Node, Primitive, Shape, needed
+from shardlab.engine.ops import primitives as p
+from shardlab.engine.ops.pointwise import PRIMITIVES
+from shardlab.engine.shard.partition import Sharded
+from shardlab.schema.dtypes import DType
+
+LONG_ROW = 16
+"""A last dimension this long is reduced on its own, so that the innermost loop has plain strides."""
+
+
+@dataclass
+class Local(Graph):
+    blocks: dict[Node, Node] = field(default_factory=dict)
+    """For each node of the sharded graph, the node that holds this rank's block of it."""
+
+    def taps(self, sharded: Sharded) -> list[Node]:
+        """The blocks of every version of every marked value, of those that this rank computes."""
+        live = set(self.nodes)
+        blocks = (self.blocks[node] for versions in sharded.versions.values() for node, _ in versions)
+        return [node for node in dict.fromkeys(blocks) if node in live or _shows(node, live)]
+
+
+def _shows(node: Node, live: set[Node]) -> bool:
+    """Views and constants are folded into their users, and can still be had for nothing."""
+    return node.op is p.CONSTANT or (node.op is p.ARRANGE and node.inputs[0] in live)
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+class _Simplifier:
+    def __init__(self, compiled: bool) -> None:
+        self.compiled = compiled
+        self.nodes: list[Node] = []
+        self.made: dict[tuple, Node] = {}
+        self.origin: Node
+
+    def add(
+        self, op: Primitive, inputs: tuple[Node, ...], shape: Shape, dtype: DType, arg: Any = None
+    ) -> Node:
+        # repr tells 0.0 from -0.0, and finds NaN equal to itself.
+        identity = self.origin if op in (p.MOVE, p.AGAIN) else repr(arg) if op is p.CONSTANT else arg
+        node = self.made.get(key := (op, inputs, shape, dtype, identity))
+        if node is None:
+            origin = self.origin
+            node = self.made[key] = Node(op, inputs, shape, dtype, arg, (), origin.scope, origin.backward)
+            self.nodes.append(node)
+        return node
+
+    def arrange(self, x: Node, shape: Shape, dims: tuple[int | None, ...]) -> Node:
+        dims = tuple(None if dim is None or x.shape[dim] == 1 else dim for dim in dims)
+        if x.op is p.CONSTANT:
+            return self.add(p.CONSTANT, (), shape, x.dtype, x.arg)
+        if x.op is p.ARRANGE:
+            x, dims = x.inputs[0], tuple(None if dim is None else x.arg[dim] for dim in dims)
+        if shape == x.shape and all(dim == i or shape[i] == 1 for i, dim in enumerate(dims)):
+            return x
+        return self.add(p.ARRANGE, (x,), shape, x.dtype, dims)
+
+    def reshape(self, x: Node, shape: Shape) -> Node:
+        x = x.inputs[0] if x.op is p.RESHAPE else x
+        if squeezed(x.shape) != squeezed(shape):
+            return self.add(p.RESHAPE, (x,), shape, x.dtype)
+        dims = (dim for dim, size in enumerate(x.shape) if size != 1)
+        return self.arrange(x, shape, tuple(None if size == 1 else next(dims) for size in shape))
+
+    def reduce(self, op: Primitive, x: Node, axes: tuple[int, ...]) -> Node:
+        """For a kernel, as reductions that each take one run of neighbouring dimensions."""
+        shape = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
+        if not self.compiled:
+            return self.add(op, (x,), shape, x.dtype, axes)
+        reduced = [dim in axes for dim, size in enumerate(x.shape) if size != 1]
+        x = self.reshape(x, squeezed(x.shape))
+        long_row = bool(reduced) and reduced[-1] and x.shape[-1] >= LONG_ROW
+        while any(reduced):
+            stop = len(reduced) - reduced[::-1].index(True)
+            start = stop - 1
+            while start and reduced[start - 1] and not long_row:
+                start -= 1
+            x = self.add(op, (x,), x.shape[:start] + x.shape[stop:], x.dtype, tuple(range(start, stop)))
+            del reduced[start:stop]
+            long_row = False
+        return self.reshape(x, shape)
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        return x if x.dtype is dtype else self.add(p.CAST, (x,), x.shape, dtype)
+
+    def dot(self, a: Node, b: Node, shape: Shape, labels: tuple[tuple[str, ...], ...]) -> Node:
+        """BLAS is for true matrices of floats. Other products are a multiplication and a sum."""
+        left, right, result = labels
+        sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+        extents = [prod(size for f, size in sizes.items() if f not in side) for side in labels]
+        if not self.compiled or (a.dtype.inexact and min(extents) > 1):
+            return self.add(p.DOT, (a, b), shape, a.dtype, labels)
+        order = list(dict.fromkeys(left + right if a.size >= b.size else right + left))
+        domain, dtype = tuple(sizes[f] for f in order), a.dtype.computed_as
+        factors = tuple(
+            self.arrange(
+                self.cast(x, dtype), domain, tuple(own.index(f) if f in own else None for f in order)
+            )
+            for x, own in ((a, left), (b, right))
+        )
+        terms = self.add(PRIMITIVES["mul"], factors, domain, dtype)
+        total = self.reduce(p.SUM, terms, tuple(i for i, f in enumerate(order) if f not in result))
+        kept = [f for f in order if f in result]
+        return self.arrange(self.cast(total, a.dtype), shape, tuple(map(kept.index, result)))
+
+    def rewrite(self, node: Node, inputs: tuple[Node, ...], shape: Shape) -> Node:
+        op, dtype, self.origin = node.op, node.dtype, node
+        if op in (p.INPUT, p.MOVE):
+            return self.add(op, inputs, shape, dtype, node.arg)
+        if 0 in shape:
+            return self.add(p.CONSTANT, (), shape, dtype, p.as_dtype(0, dtype))
+        if op.combiner and (
+            any(0 in x.shape for x in inputs) or (op is p.EXTRA and inputs[0].op is p.CONSTANT)
+        ):
+            return self.add(p.CONSTANT, (), shape, dtype, p.neutral(op.combiner, dtype))
+        if op in (p.RESHAPE, p.SLICE, p.AGAIN) and inputs[0].op is p.CONSTANT:
+            return self.add(p.CONSTANT, (), shape, dtype, inputs[0].arg)
+        if op is p.ARRANGE:
+            return self.arrange(inputs[0], shape, node.arg)
+        if op is p.RESHAPE:
+            return self.reshape(inputs[0], shape)
+        if op in p.REDUCTIONS:
+            return self.reduce(op, inputs[0], node.arg)
+        if op is p.DOT:
+            return self.dot(inputs[0], inputs[1], shape, node.arg)
+        if op in p.CASTS:
+            return self.cast(inputs[0], dtype)
+        if op in (p.CONCAT, p.SLICE):
+            inputs = tuple(x for x in inputs if x.size)
+            if inputs[0].shape == shape:
+                return inputs[0]
+        return self.add(op, inputs, shape, dtype, node.arg)
+
+
+def simplify(sharded: Sharded, rank: int, compiled: bool) -> Local:
+    simplifier = _Simplifier(compiled)
+    blocks: dict[Node, Node] = {}
+    shapes: dict[tuple, Shape] = {}
+    for node in sharded.nodes:
+        layout = sharded.layouts[node]
+        if (key := (node.shape, layout)) not in shapes:
+            shapes[key] = layout.local_shape(node.shape, rank)
+        blocks[node] = simplifier.rewrite(node, tuple([blocks[x] for x in node.inputs]), shapes[key])
+    results = {port: blocks[node] for port, node in sharded.results.items()}
+    guards = [Guard(blocks[node], complaint) for node, complaint in sharded.guards]
+    # A rank takes part in every move, even one that brings it nothing.
+    kept = [node for node in simplifier.nodes if node.op in (p.INPUT, p.MOVE)]
+    nodes = needed(simplifier.nodes, [*kept, *results.values(), *(guard.node for guard in guards)])
+    return Local(nodes, results, guards, blocks=blocks)

@@ -1,0 +1,138 @@
+"""A spec once traced: a flat list of operators applied to values, with no functions or tuples left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from shardlab.engine.graph import Port, Shape
+from shardlab.schema.dtypes import DType, Number
+from shardlab.schema.errors import KeyPath, ShardlabError
+
+if TYPE_CHECKING:
+    from shardlab.engine.data.sources import Source
+    from shardlab.engine.ops.record import Operator, Space
+    from shardlab.schema.spec import Spec, Strategy
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where in the spec something was written, and the call that reached it."""
+
+    spec: Spec
+    path: KeyPath
+    caller: Site | None = None
+    call: str = ""
+    """How the caller's line is described."""
+
+    def at(self, *keys: str | int) -> Site:
+        return Site(self.spec, (*self.path, *keys), self.caller, self.call)
+
+    def error(self, message: str, hint: str | None = None, key: bool = False) -> ShardlabError:
+        calls, site = [], self
+        while site.caller:
+            calls.append((site.call, self.spec.locate(site.caller.path)))
+            site = site.caller
+        return ShardlabError(message, self.spec.locate(self.path, key=key), hint, calls)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Points any error that has no place yet at this one."""
+        try:
+            yield
+        except ShardlabError as error:
+            if error.place:
+                raise
+            raise self.error(error.message, error.hint) from None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A tensor between layers, or a bare number."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    producer: Layer | None = None
+    number: Number | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Layer:
+    """One use of an operator. Inputs and layout pins are layers too, so every tensor has a producer."""
+
+    name: str
+    operator: Operator
+    attributes: Mapping[str, Any]
+    operands: tuple[Value, ...]
+    space: Space
+    operand_dtypes: tuple[DType, ...]
+    """What the operands are converted to."""
+    site: Site
+    results: tuple[Value, ...] = ()
+    strategy: tuple[Strategy, Site] | None = None
+    """As written. An input's or a pin's is its one layout."""
+    port: Port | None = None
+    """Set on the layer that stands for an input or a param."""
+    recompute: list[Layer] | None = None
+    """The layers, this one among them, that the backward pass runs again."""
+    rule: Rule | None = None
+    """Set on the last layer of a call that has its own gradient rule."""
+    in_rule: bool = False
+    """Whether it belongs to such a rule, and so runs only in the backward pass."""
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.operator.name})"
+
+
+@dataclass(eq=False)
+class Rule:
+    """A call of a function that has a `backward`."""
+
+    name: str
+    arguments: tuple[Value, ...]
+    results: tuple[Value, ...]
+    forward: list[Layer]
+    """From the gates that stop the arguments' ordinary gradients to the layers that give the results."""
+    seeds: tuple[Layer, ...]
+    """For each result, an identity layer that is fed its cotangent in place of its value."""
+    backward: list[Layer]
+    gradients: tuple[Value | None, ...]
+
+
+@dataclass(eq=False)
+class Declared:
+    """An input or a param."""
+
+    value: Value
+    port: Port
+    site: Site
+    source: Callable[[], Source]
+    """Called only to run, so that a plan needs no files."""
+    written: bool
+    """Whether the spec gives its values, by `value` or `file`, rather than a way to make them."""
+    reshape: bool
+
+
+@dataclass(eq=False)
+class Network:
+    spec: Spec
+    dims: dict[str, int] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)
+    tensors: dict[str, Declared] = field(default_factory=dict)
+    named: dict[str, Value] = field(default_factory=dict)
+    """Every layer's result, leaf by leaf, under its path."""
+    outputs: dict[str, Value] = field(default_factory=dict)
+    seeds: dict[str, Value | None] = field(default_factory=dict)
+    """The outputs that are differentiated, each with the input that holds its cotangent."""
+    wrt: list[str] = field(default_factory=list)

@@ -1,0 +1,111 @@
+"""Scaled dot-product attention: one kernel where the back end has one, a composition elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import inf, prod, sqrt
+from typing import Any
+
+from shardlab.engine.graph import Node, Shape
+from shardlab.engine.ops.arithmetic import where
+from shardlab.engine.ops.normalising import softmax
+from shardlab.engine.ops.primitives import ATTENTION, EXTRA
+from shardlab.engine.ops.record import Attribute, Misuse, Operator, Sample, Space, broadcast, real_valued
+from shardlab.engine.ops.scope import Scope
+
+DEEPEST_ON_GPU = 256
+
+
+def _space(q: Shape, k: Shape, v: Shape, **attributes: Any) -> Space:
+    shapes = f"q {list(q)}, k {list(k)} and v {list(v)}"
+    if min(len(q), len(k), len(v)) < 3:
+        raise Misuse(f"attention needs [..., heads, time, depth], not {shapes}")
+    if q[-1] != k[-1] or k[-3:-1] != v[-3:-1]:
+        raise Misuse(f"{shapes} do not fit: q and k share their depth, k and v their heads and time")
+    if q[-3] != k[-3] and (not k[-3] or q[-3] % k[-3]):
+        raise Misuse(f"the heads of k and v, {k[-3]}, must divide those of q, {q[-3]}")
+    batch, (q_batch, k_batch, v_batch) = broadcast([q[:-3], k[:-3], v[:-3]])
+    grouped = q[-3] != k[-3]
+    shared = "shared" if grouped else "heads"
+    sizes = batch | {"heads": q[-3], "query": q[-2], "depth": q[-1], "key": k[-2], "value": v[-1]}
+    rows = (*batch, "heads", "query")
+    return Space(
+        sizes | ({"shared": k[-3], "group": q[-3] // k[-3]} if grouped else {}),
+        (
+            (*q_batch, "heads", "query", "depth"),
+            (*k_batch, shared, "key", "depth"),
+            (*v_batch, shared, "key", "value"),
+        ),
+        ((*rows, "value"),),
+        summed=("key",),
+        statistics={"key": rows, "depth": (*rows, "key"), "value": (*rows, "key")},
+        tie=(("heads",), ("shared", "group")) if grouped else None,
+    )
+
+
+def _composed(scope: Scope, q: Node, k: Node, v: Node, scale: float, causal: bool) -> Node:
+    rows = q.labels[:-1]
+    scores = scope.contract(scope.widen(q), scope.widen(k), (*rows, "key")) * scale
+    if causal:
+        scores = where(scope.iota("key") <= scope.iota("query"), scores, -inf)
+    return scope.contract(softmax(scope, scores, -1), scope.widen(v), (*rows, "value"))
+
+
+def _fused(scope: Scope, q: Node, k: Node, v: Node, scale: float, causal: bool) -> Node:
+    if not scope.target.gpu:
+        q, k, v = map(scope.widen, (q, k, v))
+    rows, dtype, arg = q.labels[:-1], q.dtype, (scale, causal)
+    operands = (q, k, v, scope.start("query"))
+    out = scope.add(ATTENTION, operands, (*rows, "value"), dtype, arg)
+    lse = scope.add(EXTRA, (out,), rows, dtype.computed_as, 1)
+
+    def gradients(g: Node) -> list[Node]:
+        dq = scope.add(ATTENTION, (*operands, out, lse, g), q.labels, dtype, arg)
+        return [dq, scope.add(EXTRA, (dq,), k.labels, dtype, 1), scope.add(EXTRA, (dq,), v.labels, dtype, 2)]
+
+    scope.with_gradient([out], [q, k, v], gradients)
+    return out
+
+
+def _can_fuse(scope: Scope, q: Node, v: Node) -> bool:
+    if not scope.target.compiled or not q.size or not v.size:
+        return False
+    if any(label in scope.cut for label in scope.layer.space.statistics):
+        return False
+    return not scope.target.gpu or (q.dtype.itemsize == 2 and max(q.shape[-1], v.shape[-1]) <= DEEPEST_ON_GPU)
+
+
+def _attention(scope: Scope, q: Node, k: Node, v: Node, causal: bool, scale: float | None) -> Node:
+    batch, grouped = scope.result_labels[:-3], scope.layer.space.tie is not None
+    scale = 1 / sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    q, k, v = (scope.arrange(x, batch + x.labels[-3:]) for x in (q, k, v))
+    if grouped:
+        q = scope.reshape(q, (*batch, "shared", "group", "query", "depth"))
+    out = (_fused if _can_fuse(scope, q, v) else _composed)(scope, q, k, v, scale, causal)
+    return scope.reshape(out, scope.result_labels) if grouped else out
+
+
+def _flops(sizes: Mapping[str, int]) -> int:
+    pairs = prod(size for f, size in sizes.items() if f not in ("depth", "value", "shared", "group"))
+    return 2 * pairs * (sizes["depth"] + sizes["value"])
+
+
+Operator(
+    "attention",
+    "layers",
+    "softmax(scale * q @ k.T) @ v on [..., heads, time, depth]. k and v may have a divisor of q's heads.",
+    "q k v",
+    _space,
+    _attention,
+    real_valued,
+    attributes=(
+        Attribute("causal", "flag", "Query i sees only the keys up to i.", False),
+        Attribute("scale", "number", "By default 1 / sqrt(depth).", None),
+    ),
+    widens=False,
+    flops=_flops,
+    samples=(
+        Sample(((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4)), {"causal": True}, (-1, 1)),
+        Sample(((4, 3, 4), (2, 5, 4), (2, 5, 3)), {"scale": 0.7}, (-1, 1)),
+    ),
+)

@@ -1,0 +1,89 @@
+"""What ranks need of each other, and how one process plays them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Protocol, TypeVar
+
+from shardlab.engine.runtime import routes
+from shardlab.engine.shard.reshard import Move
+from shardlab.kernels.device import Array
+from shardlab.kernels.nest import Combiner
+
+T = TypeVar("T")
+
+
+class Communicator(Protocol):
+    ranks: Sequence[int]
+    """The ranks that this process runs."""
+    processes: int
+    is_root: bool
+    """Whether this process reports and saves."""
+    threads: int | None
+    """This process's share of its host's cores; None for all of them."""
+    gpu: int
+    """Which of the host's GPUs it uses."""
+
+    def move(
+        self, xp: ModuleType, move: Move, sources: Mapping[int, Array], targets: Mapping[int, Array]
+    ) -> None:
+        """Fills this process's target blocks. All blocks are contiguous."""
+
+    def gather(self, item: T) -> list[T]:
+        """Each process's item, on every process."""
+
+    def collect(self, blocks: Mapping[int, Array], owners: Sequence[int]) -> Iterator[tuple[int, Array]]:
+        """On the root, the host array of each of the owners in turn. Every process must exhaust it."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """A stretch without communication, after which an error on any process is raised on all."""
+
+
+def box(block: Array, start: Sequence[int], piece: routes.Piece) -> Array:
+    ranges = (slice(at, at + size) for at, size in zip(start, piece.shape, strict=True))
+    return (block.reshape(-1) if piece.flat else block)[(*ranges, ...)]
+
+
+def combine(xp: ModuleType, parts: Sequence[Array], combiner: Combiner) -> Array:
+    """In order. Narrow floats are combined as float32, and rounded when the result is assigned."""
+    narrow = len(parts) > 1 and parts[0].dtype.itemsize == 2 and parts[0].dtype.kind not in "iu"
+    total, *others = (part.astype(xp.float32) if narrow else part for part in parts)
+    for part in others:
+        total = {"sum": xp.add, "max": xp.maximum, "min": xp.minimum}[combiner](total, part)
+    return total.astype(parts[0].dtype, copy=False)
+
+
+class Played:
+    """Every rank in this process. Each has buffers of its own, and only pieces cross between them."""
+
+    processes, is_root, threads, gpu = 1, True, None, 0
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks: Sequence[int] = range(ranks)
+
+    def pieces(self, move: Move) -> Iterator[tuple[int, routes.Piece]]:
+        """Every piece with its receiver, in an order that is safe to carry them in."""
+        rounds = [routes.rounds(move, rank) for rank in self.ranks]
+        for turn in zip(*rounds, strict=True):
+            for rank, pieces in zip(self.ranks, turn, strict=True):
+                for piece in pieces:
+                    yield rank, piece
+
+    def move(
+        self, xp: ModuleType, move: Move, sources: Mapping[int, Array], targets: Mapping[int, Array]
+    ) -> None:
+        for rank, piece in self.pieces(move):
+            origins = targets if piece.relayed else sources
+            parts = [box(origins[sender], piece.source_start, piece) for sender in piece.senders]
+            box(targets[rank], piece.target_start, piece)[...] = combine(xp, parts, move.source.combiner)
+
+    def gather(self, item: T) -> list[T]:
+        return [item]
+
+    def collect(self, blocks: Mapping[int, Array], owners: Sequence[int]) -> Iterator[tuple[int, Array]]:
+        return ((rank, blocks[rank]) for rank in owners)
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext()

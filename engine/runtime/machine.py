@@ -1,0 +1,67 @@
+"""What this machine can run a spec with, and whether it has room."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+import psutil
+
+from shardlab.engine.runtime.communicator import Communicator
+from shardlab.kernels.device import Device
+from shardlab.schema.errors import ShardlabError
+from shardlab.schema.spec import Context
+
+NO_COMPILER = "no C compiler was found, so graph mode runs on NumPy, unfused; install gcc or clang, or set CC"
+
+
+class TooLarge(ShardlabError):
+    """The spec is sound, and cannot run on this machine."""
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A device for generated code or, without one, an array library."""
+
+    device: Device | None
+    xp: ModuleType
+    warnings: tuple[str, ...] = ()
+
+    def free_bytes(self) -> int:
+        if self.xp is not np:
+            return self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
+        return psutil.virtual_memory().available
+
+    def require(self, nbytes: int) -> None:
+        if nbytes > (free := self.free_bytes()):
+            where = "this machine" if self.xp is np else "the GPU"
+            raise TooLarge(
+                f"this run needs {show_bytes(nbytes)} of memory, and {where} has {show_bytes(free)} free",
+                hint="`shardlab plan` needs none; to run it, make its dims smaller or use more processes",
+            )
+
+
+def show_bytes(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"):
+        if nbytes < 1024 or unit == "EiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} {unit}" if unit == "B" or nbytes >= 100 else f"{nbytes:.3g} {unit}"
+
+
+def find_processor(context: Context, communicator: Communicator) -> Processor:
+    if context.device_target == "gpu":
+        from shardlab.kernels.cuda.device import CudaDevice
+        from shardlab.kernels.cuda.environment import require_gpu
+
+        cupy = require_gpu(communicator.gpu)
+        return Processor(CudaDevice(communicator.gpu) if context.mode == "graph" else None, cupy)
+    if context.mode == "pynative":
+        return Processor(None, np)
+    from shardlab.kernels.cpu.compiler import find_compiler
+    from shardlab.kernels.cpu.device import CpuDevice
+
+    if find_compiler() is None:
+        return Processor(None, np, (NO_COMPILER,))
+    return Processor(CpuDevice(communicator.threads), np)

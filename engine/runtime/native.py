@@ -1,0 +1,163 @@
+"""Runs rank programs as generated code, each rank in an arena of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from shardlab.engine.graph import Node
+from shardlab.engine.lower.schedule import Step
+from shardlab.engine.lower.views import View
+from shardlab.engine.pipeline import RankProgram
+from shardlab.engine.runtime.communicator import Communicator, Played
+from shardlab.engine.runtime.routes import Piece
+from shardlab.engine.runtime.runner import Timed
+from shardlab.engine.shard.partition import Reshard
+from shardlab.kernels.device import Array, Device, Launch, Progress, Recording, Span
+from shardlab.kernels.routines import Transfer
+
+Moving = Mapping[int, Step]
+"""One move, as each rank's step."""
+
+
+class _Segment(NamedTuple):
+    """One native call, and then the move that real ranks make after it."""
+
+    recording: Recording
+    owners: list[Step | None]
+    """For each launch, the first rank's step that it counts towards."""
+    move: Moving | None
+
+
+def _part(view: View, start: Sequence[int], piece: Piece) -> View:
+    whole = view._replace(shape=(prod(view.shape),), strides=(1,)) if piece.flat else view
+    return whole.boxed(start, piece.shape)
+
+
+class NativeRunner:
+    def __init__(
+        self,
+        device: Device,
+        programs: Mapping[int, RankProgram],
+        communicator: Communicator,
+        progress: Progress,
+    ) -> None:
+        self.device, self.programs, self.communicator = device, programs, communicator
+        self.backend = device.backend
+        self.communication_s = 0.0
+        self.arenas = {rank: device.allocate(max(memory.nbytes, 1)) for rank, (_, memory) in programs.items()}
+        self.bases = {rank: device.address(arena) for rank, arena in self.arenas.items()}
+        parts = list(self._segments())
+        device.build(list({launch.kernel: None for launches, *_ in parts for launch in launches}), progress)
+        self.segments = [_Segment(device.record(launches), owners, move) for launches, owners, move in parts]
+
+    def _offset(self, rank: int, view: View) -> int:
+        return self.programs[rank].memory.offsets[view.buffer] + view.offset * view.dtype.itemsize
+
+    def _span(self, rank: int, view: View, written: bool) -> Span:
+        return Span(self.bases[rank] + self._offset(rank, view), view.extent, written)
+
+    def _array(self, rank: int, view: View) -> Array:
+        """The elements from a view's first to its last."""
+        start = self._offset(rank, view)
+        return self.arenas[rank][start : start + view.extent].view(view.dtype.numpy)
+
+    def _transfers(self, played: Played, moving: Moving) -> Iterator[Launch]:
+        move = moving[0].nodes[0].arg.move
+        for rank, piece in played.pieces(move):
+            origins = [(moving[x].writes if piece.relayed else moving[x].reads)[0] for x in piece.senders]
+            sources = [_part(view, piece.source_start, piece) for view in origins]
+            target = _part(moving[rank].writes[0], piece.target_start, piece)
+            kernel = Transfer(
+                target.dtype,
+                piece.shape,
+                len(sources),
+                sources[0].strides,
+                target.strides,
+                move.source.combiner,
+            )
+            spans = [self._span(x, view, False) for x, view in zip(piece.senders, sources, strict=True)]
+            yield Launch(kernel, (*spans, self._span(rank, target, True)))
+
+    def _segments(self) -> Iterator[tuple[list[Launch], list[Step | None], Moving | None]]:
+        """Played moves are copies, so they join the kernels around them in one recording."""
+        queues = {rank: iter(schedule.steps) for rank, (schedule, _) in self.programs.items()}
+        first = next(iter(queues))
+        launches: list[Launch] = []
+        owners: list[Step | None] = []
+        while True:
+            moving = {}
+            for rank, queue in queues.items():
+                for step in queue:
+                    if isinstance(step.action, Reshard):
+                        moving[rank] = step
+                        break
+                    assert step.action
+                    spans = [
+                        self._span(rank, view, i >= len(step.reads))
+                        for i, view in enumerate(step.reads + step.writes)
+                    ]
+                    launches.append(Launch(step.action, tuple(spans)))
+                    owners.append(step if rank == first else None)
+            if moving and isinstance(self.communicator, Played):
+                launches += self._transfers(self.communicator, moving)
+                owners += [moving[first]] * (len(launches) - len(owners))
+                continue
+            yield launches, owners, moving or None
+            if not moving:
+                return
+            launches, owners = [], []
+
+    def fill(self, rank: int, node: Node, read: Callable[[np.ndarray], object]) -> None:
+        block = self._array(rank, self.programs[rank].schedule.given[node]).reshape(node.shape)
+        read(host := block if self.device.xp is np else np.empty(node.shape, node.dtype.numpy))
+        if host is not block:
+            block.set(host)
+
+    def read(self, rank: int, node: Node) -> np.ndarray:
+        schedule = self.programs[rank].schedule
+        view = schedule.given.get(node) or schedule.kept[node]
+        flat = self._array(rank, view)
+        strides = [stride * view.dtype.itemsize for stride in view.strides]
+        return np.ndarray(
+            view.shape,
+            view.dtype.numpy,
+            (flat if self.device.xp is np else flat.get()).view(np.uint8),
+            0,
+            strides,
+        )
+
+    def _move(self, moving: Moving) -> float:
+        start = perf_counter()
+        sources, targets = (
+            {rank: self._array(rank, views[0]).reshape(views[0].shape) for rank, views in side}
+            for side in (
+                ((r, step.reads) for r, step in moving.items()),
+                ((r, step.writes) for r, step in moving.items()),
+            )
+        )
+        self.communicator.move(
+            self.device.xp, next(iter(moving.values())).nodes[0].arg.move, sources, targets
+        )
+        return perf_counter() - start
+
+    def step(self) -> None:
+        self.communication_s = 0.0
+        for recording, _, moving in self.segments:
+            recording.run()
+            if moving:
+                self.communication_s += self._move(moving)
+
+    def profile(self) -> list[Timed]:
+        times = dict.fromkeys(next(iter(self.programs.values())).schedule.steps, 0.0)
+        for recording, owners, moving in self.segments:
+            for owner, seconds in zip(owners, recording.profile(), strict=True):
+                if owner:
+                    times[owner] += seconds
+            if moving:
+                times[next(iter(moving.values()))] = self._move(moving)
+        return [Timed(step, seconds) for step, seconds in times.items()]

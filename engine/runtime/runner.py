@@ -1,0 +1,33 @@
+"""What a program asks of the thing that runs its ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shardlab.engine.graph import Node
+from shardlab.engine.lower.schedule import Step
+
+
+class Timed(NamedTuple):
+    step: Step
+    seconds: float
+
+
+class Runner(Protocol):
+    backend: str
+    communication_s: float
+    """What the last step spent in the communicator. Moves that are part of native code are not counted."""
+
+    def fill(self, rank: int, node: Node, read: Callable[[np.ndarray], object]) -> None:
+        """Has `read` write a given node's block into a host array, and keeps it on the rank's device."""
+
+    def read(self, rank: int, node: Node) -> np.ndarray:
+        """A given or kept node's block on the host. The next step may overwrite it."""
+
+    def step(self) -> None: ...
+
+    def profile(self) -> list[Timed]:
+        """Runs a step, and times the first rank's kernels and the moves."""

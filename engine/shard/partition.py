@@ -1,0 +1,229 @@
+"""Turns the graph of the whole computation into the one that every rank runs on its blocks.
+
+Each node computes under its layer's cuts. Where an operand is held otherwise, moves are put in; where it
+is a pending sum, it is settled unless waiting is cheaper. Shapes stay global until a rank is chosen.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shardlab.engine.graph import Graph, Guard, Mark, Node
+from shardlab.engine.network import Layer
+from shardlab.engine.ops import primitives as p
+from shardlab.engine.ops.pointwise import PRIMITIVES
+from shardlab.engine.shard.layout import WHOLE, Layout, as_set, clash
+from shardlab.engine.shard.propagate import Placement
+from shardlab.engine.shard.reshard import Move, cost, route
+
+
+class Reshard(NamedTuple):
+    """The argument of a move node."""
+
+    move: Move
+    tensor: str
+    """The value that moves, or whose gradient does."""
+    layer: Layer
+    """The layer that left the sum pending, or that needs the other layout."""
+    holds: Literal["value", "gradient", "statistic"]
+    """A statistic is internal to the layer."""
+
+
+class Version(NamedTuple):
+    """One of the forms in which the ranks hold a value."""
+
+    node: Node
+    layout: Layout
+
+
+@dataclass
+class Sharded(Graph):
+    layouts: dict[Node, Layout] = field(default_factory=dict)
+    versions: dict[Mark, list[Version]] = field(default_factory=dict)
+    """For each mark, the value as it was made and then after each move."""
+
+
+Subject = tuple[str, Literal["value", "gradient", "statistic"]]
+
+
+def _subjects(graph: Graph) -> dict[Node, Subject]:
+    """What the spec calls the nodes at layers' edges, those of a recomputed layer included."""
+    subjects: dict[Node, Subject] = {}
+    for node in graph.nodes:
+        if node.op is p.ENTER and node.arg:
+            subjects.setdefault(node.inputs[0], (node.arg.name, "value"))
+    for (kind, layer, position), node in graph.marks.items():
+        value = (layer.operands if kind == "gradient" else layer.results)[position]
+        subjects.setdefault(node, (value.name, "value" if kind == "result" else "gradient"))
+    return subjects
+
+
+def _constants(node: Node) -> list:
+    return [x.arg if x.op is p.CONSTANT else None for x in node.inputs]
+
+
+def _worth_waiting(graph: Graph) -> set[Node]:
+    """The nodes whose pending sums should pass into their one user, being no dearer to settle further on."""
+    users = Counter(x for node in graph.nodes for x in node.inputs)
+    cheapest: dict[Node, int] = {}
+    waiting = set()
+    for node in reversed(graph.nodes):
+        if node.op.linear(_constants(node)):
+            price = 0 if node.op is p.SYNC_CAST else cheapest.get(node, node.nbytes)
+            for x in node.inputs:
+                if users[x] == 1 and price <= x.nbytes:
+                    waiting.add(x)
+                    cheapest[x] = price
+    return waiting
+
+
+class _Partitioner:
+    def __init__(self, graph: Graph, placement: Placement, ranks: int) -> None:
+        self.placement, self.ranks = placement, ranks
+        self.result = Sharded()
+        self.waiting = _worth_waiting(graph) if ranks > 1 else set()
+        self.widening = {node.inputs[0] for node in graph.nodes if node.op is p.SYNC_CAST} & self.waiting
+        self.subjects = _subjects(graph)
+        self.versions: dict[Node, list[Version]] = {}
+        self.terms: dict[Node, list[Version]] = {}
+        """Cotangents that are collected but not yet added, because their layouts differ."""
+        self.owed_by: dict[Node, tuple[Layer, Subject | None]] = {}
+        """For a node that holds a pending sum: the layer that left it, and the value that it last was."""
+        self._layouts: dict[tuple, Layout] = {}
+
+    def emit(self, node: Node, layout: Layout) -> Version:
+        self.result.nodes.append(node)
+        self.result.layouts[node] = layout
+        return Version(node, layout)
+
+    def layout_of(self, node: Node) -> Layout:
+        if (key := (node.scope.layer, node.labels)) not in self._layouts:
+            self._layouts[key] = Layout.of(self.placement[key[0]], node.labels)
+        return self._layouts[key]
+
+    def reshard(
+        self, versions: list[Version], target: Layout, user: Node, subject: Subject | None
+    ) -> Version:
+        """A value in a layout, moved from the nearest of its versions, to which it is added."""
+        for version in versions:
+            if version.layout == target:
+                return version
+        shape, itemsize = versions[0].node.shape, versions[0].node.dtype.itemsize
+        routes = [(route(shape, itemsize, each.layout, target, self.ranks), each) for each in versions]
+        moves, version = min(routes, key=lambda option: cost(option[0]))
+        owner, name = self.owed_by.get(version.node, (user.scope.layer, None))
+        subject = subject or name
+        for move in moves:
+            layer = owner if move.source.pending else user.scope.layer
+            tensor, holds = subject or (layer.name, "statistic")
+            reshard = Reshard(move, tensor, layer, holds)
+            source = version.node
+            moved = Node(
+                p.MOVE, (source,), shape, source.dtype, reshard, user.labels, user.scope, user.backward
+            )
+            versions.append(version := self.emit(moved, move.target))
+        return version
+
+    def fetch(self, x: Node, target: Layout, user: Node) -> Version:
+        return self.reshard(self.versions[x], target, user, self.subjects.get(x))
+
+    def add_up(self, a: Version, b: Version, user: Node) -> Version:
+        total = self.emit(user.derive(PRIMITIVES["add"], (a.node, b.node), a.node.shape), a.layout)
+        if a.node in self.owed_by:
+            self.owed_by[total.node] = self.owed_by[a.node]
+        return total
+
+    def collect(self, node: Node) -> list[Version]:
+        terms: dict[Layout, Version] = {}
+        for x in node.inputs:
+            for term in self.terms.pop(x, None) or [self.single_term(x, node)]:
+                terms[term.layout] = (
+                    self.add_up(terms[term.layout], term, node) if term.layout in terms else term
+                )
+        return list(terms.values())
+
+    def single_term(self, x: Node, user: Node) -> Version:
+        made = self.versions[x][0]
+        return made if x in self.waiting else self.fetch(x, made.layout.settled, user)
+
+    def enter(self, node: Node) -> Version:
+        (x,), target = node.inputs, self.layout_of(node)
+        if x in self.terms:
+            first, *others = self.terms.pop(x)
+            if others:
+                total = self.reshard([first], target, node, self.subjects.get(node))
+                for term in others:
+                    total = self.add_up(
+                        total, self.reshard([term], target, node, self.subjects.get(node)), node
+                    )
+                return total
+            self.versions[x] = [first]
+        made = self.versions[x][0]
+        if made.layout.pending and x in self.waiting and self.can_wait(made.layout, target, node):
+            return made
+        return self.reshard(self.versions[x], target, node, self.subjects.get(x) or self.subjects.get(node))
+
+    def can_wait(self, held: Layout, wanted: Layout, node: Node) -> bool:
+        """A sum on its way to be widened waits in any layout; others only in the one that is wanted."""
+        if held.combiner != "sum":
+            return False
+        used = [digit for cut in self.placement[node.scope.layer].values() for digit in cut.digits]
+        return node in self.widening or (held.cuts == wanted.cuts and not clash(held.pending, used))
+
+    def operands(self, node: Node) -> tuple[Sequence[Version], Layout | None]:
+        """The operands, and their layout if they are like pending sums that pass through."""
+        held = [self.versions[x][0] for x in node.inputs]
+        terms = [(x, version) for x, version in zip(node.inputs, held, strict=True) if x.op is not p.CONSTANT]
+        if terms and terms[0][1].layout.pending:
+            first = terms[0][1].layout
+            if all(x in self.waiting and each.layout[1:] == (first.pending, "sum") for x, each in terms):
+                return held, first
+        return [self.fetch(x, self.layout_of(x), node) for x in node.inputs], None
+
+    def compute(self, node: Node) -> Version:
+        cuts, arg = self.placement[node.scope.layer], node.arg
+        operands, passed = self.operands(node)
+        layout = passed if passed and node.op is p.SYNC_CAST else self.layout_of(node)
+        summed = {arg} if node.op is p.SHARE else set()
+        if node.op.combiner and cuts:
+            summed = {label for x in node.inputs for label in x.labels} - set(node.labels)
+        digits = [digit for label in summed for digit in cuts.get(label, WHOLE).digits]
+        if pending := as_set((*digits, *(passed.pending if passed else ()))) if digits or passed else ():
+            layout = Layout(layout.cuts, pending, node.op.combiner or "sum")
+        if node.op is p.POSITION:
+            arg = (cuts[arg[0]], arg[1])
+        version = self.emit(node.derive(node.op, tuple(x.node for x in operands), node.shape, arg), layout)
+        if pending:
+            inherited = next((self.owed_by[x.node] for x in operands if x.node in self.owed_by), None)
+            self.owed_by[version.node] = inherited if inherited and not digits else (node.scope.layer, None)
+        return version
+
+    def place(self, node: Node) -> None:
+        if node.op is p.COLLECT:
+            self.terms[node] = self.collect(node)
+            return
+        if node.op is p.ENTER:
+            version = self.enter(node)
+        elif node.op is p.PIN:
+            version = self.fetch(node.inputs[0], self.layout_of(node), node)
+        else:
+            version = self.compute(node)
+        # A pending sum that only passed through is still the same value, whoever settles it.
+        passed_through = node.op is p.ENTER and version.layout.pending
+        self.versions[node] = self.versions[node.inputs[0]] if passed_through else [version]
+        if version.layout.pending and node in self.subjects:
+            self.owed_by[version.node] = (self.owed_by[version.node][0], self.subjects[node])
+
+
+def partition(graph: Graph, placement: Placement, ranks: int) -> Sharded:
+    partitioner = _Partitioner(graph, placement, ranks)
+    for node in graph.nodes:
+        partitioner.place(node)
+    result, versions = partitioner.result, partitioner.versions
+    result.results = {port: versions[node][0].node for port, node in graph.results.items()}
+    result.guards = [Guard(versions[node][0].node, complaint) for node, complaint in graph.guards]
+    result.versions = {mark: versions[node] for mark, node in graph.marks.items()}
+    return result

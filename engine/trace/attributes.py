@@ -1,0 +1,71 @@
+"""Reads the attributes written beside an operator, by the kinds that its record declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardlab.engine.network import Site
+from shardlab.engine.ops.record import REQUIRED, Attribute, Operator
+from shardlab.schema import spec as written
+from shardlab.schema.errors import ShardlabError, describe, quoted, suggest
+from shardlab.schema.limits import MAX_SIZE
+from shardlab.schema.sizes import evaluate
+from shardlab.schema.spelling import parse_choice, parse_dtype, parse_number
+
+Written = Mapping[str, tuple[Any, Site]]
+"""Attributes as the spec has them, each with where it stands."""
+
+
+def _integer(value: Any, dims: Mapping[str, int]) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise ShardlabError(f"expected an integer, not {describe(value)}")
+    if abs(number := evaluate(value, dims)) > MAX_SIZE:
+        raise ShardlabError(f"this integer is too large: the limit is {MAX_SIZE:,}")
+    return number
+
+
+def _read(attribute: Attribute, value: Any, dims: Mapping[str, int]) -> Any:
+    match attribute.kind, value:
+        case "integer", _:
+            return _integer(value, dims)
+        case "integers" | "axes", [*entries]:
+            return tuple(_integer(entry, dims) for entry in entries)
+        case "integers" | "axes", int() | str():
+            return (_integer(value, dims),)
+        case "number", float() | int() | str() if not isinstance(value, bool):
+            number = parse_number(value)
+            return number if isinstance(number, float) else float(_integer(value, dims))
+        case ("flag", bool()) | ("text", str()):
+            return value
+        case "dtype", _:
+            return parse_dtype(value)
+        case "choice", _:
+            choices = {choice: choice for choice in attribute.choices}
+            return parse_choice(value, choices, f"value of `{attribute.name}`")
+    wanted = {"number": "a number", "flag": "true or false", "text": "text"}.get(attribute.kind)
+    raise ShardlabError(f"`{attribute.name}` must be {wanted or 'a list of integers'}, not {describe(value)}")
+
+
+def refuse_unknown(given: Written, owner: str, known: tuple[str, ...] = ()) -> None:
+    for name, (_, site) in given.items():
+        if name not in known:
+            hint = suggest(name, [*known, *written.Layer.model_fields])
+            raise site.error(f"{owner} has no attribute {quoted(name)}", hint, key=True)
+
+
+def read_attributes(
+    operator: Operator, given: Written, dims: Mapping[str, int], site: Site
+) -> dict[str, Any]:
+    refuse_unknown(given, operator.name, tuple(attribute.name for attribute in operator.attributes))
+    attributes = {}
+    for attribute in operator.attributes:
+        value, where = given.get(attribute.name, (None, site))
+        if value is not None:
+            with where.blamed():
+                attributes[attribute.name] = _read(attribute, value, dims)
+        elif attribute.default is REQUIRED:
+            raise where.error(f"{operator.name} needs `{attribute.name}`", attribute.summary)
+        else:
+            attributes[attribute.name] = attribute.default
+    return attributes

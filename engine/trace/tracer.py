@@ -1,0 +1,315 @@
+"""Walks a spec's layers and calls, leaving a flat network."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from shardlab.engine.graph import Port
+from shardlab.engine.network import Layer, Site, Value
+from shardlab.engine.ops import SPELLINGS
+from shardlab.engine.ops.record import Operator
+from shardlab.engine.trace.attributes import Written, read_attributes, refuse_unknown
+from shardlab.engine.trace.builder import Builder
+from shardlab.engine.trace.rules import trace_with_rule
+from shardlab.engine.trace.values import (
+    Callee,
+    Group,
+    Traced,
+    element,
+    leaves,
+    map_tensors,
+    number_value,
+    type_of,
+)
+from shardlab.schema import spec as written
+from shardlab.schema.errors import ShardlabError, describe, quoted, suggest
+from shardlab.schema.limits import MAX_LAYERS, MAX_NESTING
+from shardlab.schema.sizes import evaluate
+from shardlab.schema.spelling import canonical, parse_number
+
+HIGHER_ORDER = {"hypermap": "hyper_map", "partial": "partial"}
+MAX_CALLS = 4 * MAX_LAYERS
+
+
+@dataclass
+class Frame:
+    """The names that the spec, or one call of a function, can see."""
+
+    prefix: str
+    dims: Mapping[str, int]
+    names: dict[str, Traced] = field(default_factory=dict)
+    stack: tuple[int, ...] = ()
+    """The identities of the functions that are being called."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """One application of an operator or function."""
+
+    path: str
+    site: Site
+    dims: Mapping[str, int]
+    stack: tuple[int, ...]
+    strategy: written.Strategy | None = None
+
+
+class Tracer:
+    def __init__(self, spec: written.Spec) -> None:
+        self.functions = spec.functions
+        self.builder = Builder(spec)
+        self.network = self.builder.network
+        self.layers = self.calls = 0
+        self.unnamed: set[Value] = set()
+
+    def resolve(self, entry: written.Entry, frame: Frame, site: Site) -> Traced:
+        if isinstance(entry, str) and entry in frame.names:
+            return frame.names[entry]
+        with site.blamed():
+            if isinstance(entry, tuple):
+                return Group(self.resolve(item, frame, site.at(i)) for i, item in enumerate(entry))
+            return self._look_up(entry, frame) if isinstance(entry, str) else number_value(entry)
+
+    def _look_up(self, name: str, frame: Frame) -> Traced:
+        """What is not simply a name: a path into a call, an element of a tuple, a dim, `nan`."""
+        path = frame.prefix + name
+        if path in self.network.tensors:
+            return self.network.tensors[path].value
+        base, positions = name, []
+        while (
+            base not in frame.names and base.rpartition(".")[2].isdecimal() and len(positions) <= MAX_NESTING
+        ):
+            base, _, position = base.rpartition(".")
+            positions.append(position)
+        if path in self.network.named and not isinstance(frame.names.get(base), Group):
+            return self.network.named[path]
+        if base in frame.names:
+            found = frame.names[base]
+            for position in reversed(positions):
+                found = element(found, position)
+            return found
+        if (number := frame.dims.get(name, parse_number(name))) is not None:
+            return number_value(number, name)
+        hint = (
+            suggest(name, [*frame.names, *frame.dims]) or "only inputs, params and earlier layers have names"
+        )
+        raise ShardlabError(f"unknown name {quoted(name)}", hint=hint)
+
+    def find_callee(self, name: object, frame: Frame, site: Site) -> Callee | str:
+        """A callee, or the name of a higher-order operator."""
+        if not isinstance(name, str):
+            raise site.error(f"expected the name of a function or an operator, not {describe(name)}")
+        if isinstance(held := frame.names.get(name), Callee):
+            return held
+        if name in self.functions:
+            return Callee(name)
+        if canonical(name) in SPELLINGS:
+            return Callee(SPELLINGS[canonical(name)])
+        if canonical(name) in HIGHER_ORDER:
+            return HIGHER_ORDER[canonical(name)]
+        known = [spelling for each in SPELLINGS.values() for spelling in (each.name, *each.aliases)]
+        hint = suggest(name.lower(), [*self.functions, *known, *HIGHER_ORDER.values()])
+        raise site.error(f"unknown operator or function {quoted(name)}", hint or "`shardlab ops` lists them")
+
+    def trace_layers(
+        self, layers: Sequence[written.Layer], frame: Frame, site: Site, first: str | None
+    ) -> str | None:
+        """Traces layers in order, and returns the last one's name."""
+        previous, taken = first, {layer.name for layer in layers}
+        for position, layer in enumerate(layers):
+            name = layer.name or f"{layer.op}_{position}"
+            while not layer.name and (name in taken or name in frame.names):
+                name += "_"
+            here = site.at("layers", position)
+            if name in frame.names:
+                raise here.at("name").error(
+                    f"the name {quoted(name)} is already taken", "rename one of the two"
+                )
+            with here.blamed():
+                frame.names[name] = self.trace_layer(layer, frame.prefix + name, frame, here, previous)
+            previous = name
+        return previous
+
+    def trace_layer(
+        self, layer: written.Layer, path: str, frame: Frame, site: Site, previous: str | None
+    ) -> Traced:
+        callee = self.find_callee(layer.op, frame, site.at("op"))
+        attributes = {name: (value, site.at(name)) for name, value in layer.attributes.items()}
+        higher = callee if isinstance(callee, str) else None
+        if isinstance(callee, str):
+            if "fn" not in attributes:
+                raise site.error(f"{callee} needs `fn`, the function or operator to apply")
+            callee = self.find_callee(attributes.pop("fn")[0], frame, site.at("fn"))
+            if isinstance(callee, str):
+                raise site.at("fn").error(f"{callee} cannot be an `fn`", "wrap it in a function")
+        callee = replace(callee, attributes={**callee.attributes, **attributes})
+        if layer.inputs is not None:
+            arguments = [self.resolve(x, frame, site.at("inputs", i)) for i, x in enumerate(layer.inputs)]
+        else:
+            arguments = [frame.names[previous]] if previous and self._takes_arguments(callee) else []
+        use = Use(path, site, read_dims(layer.dims, frame.dims, site), frame.stack, layer.strategy)
+        if layer.repeat is None:
+            result = self.apply_once(higher, callee, arguments, use, layer.recompute)
+        else:
+            result = self.repeat(layer, higher, callee, arguments, use)
+        return self.publish(result, path, layer.layout, site, layer.name is not None)
+
+    def _takes_arguments(self, callee: Callee) -> bool:
+        if isinstance(callee.target, Operator):
+            return callee.target.arity[1] > len(callee.bound)
+        return any(len(each.args) > len(callee.bound) for each in self.functions[callee.target])
+
+    def publish(
+        self, result: Traced, path: str, layout: written.Pin | None, site: Site, named: bool
+    ) -> Traced:
+        """Pins a layer's result if the spec asks, and files it under its path."""
+        if pin := self.builder.pins.layout(path, layout, site):
+            result = map_tensors(lambda value, name: self.builder.pin(value, name, pin), result, path)
+        for name, leaf in leaves(result, path):
+            self.count(calls=1)
+            if isinstance(leaf, Value):
+                self.network.named[name] = leaf
+                if named and leaf in self.unnamed:
+                    self.unnamed.remove(leaf)
+                    leaf.name = name
+                elif not named and leaf.name == name:
+                    self.unnamed.add(leaf)
+        return result
+
+    def count(self, layers: int = 0, calls: int = 0, ahead: int = 1) -> None:
+        """Counts work done or, with `ahead`, refuses work that would be repeated past the limit."""
+        if self.layers + layers * ahead > MAX_LAYERS or self.calls + calls * ahead > MAX_CALLS:
+            raise ShardlabError(f"too many layers after calls and repeats: the limit is {MAX_LAYERS:,}")
+        if ahead == 1:
+            self.layers, self.calls = self.layers + layers, self.calls + calls
+
+    def repeat(
+        self, layer: written.Layer, higher: str | None, callee: Callee, arguments: list[Traced], use: Use
+    ) -> Traced:
+        assert layer.repeat is not None
+        with use.site.at("repeat").blamed():
+            times = evaluate(layer.repeat, use.dims)
+            if times < 0:
+                raise ShardlabError(f"repeat cannot be negative, and is {times}")
+            if not arguments:
+                raise ShardlabError("repeat feeds each result back as the first input, and there is none")
+            for i in range(times):
+                layers, calls, turn = self.layers, self.calls, replace(use, path=f"{use.path}.{i}")
+                with use.site.blamed():
+                    result = self.apply_once(higher, callee, arguments, turn, layer.recompute)
+                arguments = [self.publish(result, turn.path, None, use.site, True), *arguments[1:]]
+                if i == 1 and times > 3:
+                    self.count(self.layers - layers, self.calls - calls, ahead=times - 2)
+        return arguments[0]
+
+    def apply_once(
+        self, higher: str | None, callee: Callee, arguments: Sequence[Traced], use: Use, recompute: bool
+    ) -> Traced:
+        if higher == "partial":
+            return replace(callee, bound=(*callee.bound, *arguments))
+        first = len(self.network.layers)
+        result = self.hyper_map(callee, arguments, use) if higher else self.apply(callee, arguments, use)
+        if recompute:
+            layers: list[Layer] = [layer for layer in self.network.layers[first:] if not layer.port]
+            for layer in layers:
+                layer.recompute = layers
+        return result
+
+    def hyper_map(self, callee: Callee, arguments: Sequence[Traced], use: Use) -> Traced:
+        groups = [x for x in arguments if isinstance(x, Group)]
+        if not groups:
+            return self.apply(callee, arguments, use)
+        if len(groups) < len(arguments) or len({len(group.items) for group in groups}) > 1:
+            found = [
+                f"a tuple of {len(x.items)}" if isinstance(x, Group) else f"a {type_of(x)}" for x in arguments
+            ]
+            message = (
+                f"hyper_map needs inputs of one structure, but at {use.path} it has {' and '.join(found)}"
+            )
+            raise use.site.at("inputs").error(message, "bind what every leaf shares with partial")
+        rows = zip(*(group.items for group in groups), strict=True)
+        return Group(
+            self.hyper_map(callee, row, replace(use, path=f"{use.path}.{i}")) for i, row in enumerate(rows)
+        )
+
+    def apply(self, callee: Callee, arguments: Sequence[Traced], use: Use) -> Traced:
+        arguments = [*callee.bound, *arguments]
+        strategy = self.builder.pins.strategy(use.path, use.strategy, use.site)
+        if isinstance(callee.target, Operator):
+            return self.apply_operator(callee.target, arguments, callee.attributes, use, strategy)
+        refuse_unknown(callee.attributes, f"the function {quoted(callee.target)}")
+        if strategy:
+            raise strategy[1].error(
+                "a call takes `layout`, not `strategy`", "pin a layer inside the function"
+            )
+        return self.call(callee.target, arguments, use)
+
+    def apply_operator(
+        self,
+        operator: Operator,
+        arguments: Sequence[Traced],
+        given: Written,
+        use: Use,
+        strategy: tuple[written.Strategy, Site] | None,
+    ) -> Traced:
+        self.count(layers=1)
+        attributes = read_attributes(operator, given, use.dims, use.site)
+        least, most = operator.arity
+        if not least <= len(arguments) <= most:
+            wanted = operator.operands.replace(" ", ", ") or "no inputs"
+            raise use.site.at("inputs").error(
+                f"{operator.name} takes ({wanted}), and has {len(arguments)} inputs"
+            )
+        operands = [x for x in arguments if isinstance(x, Value)]
+        for x in arguments:
+            if not isinstance(x, Value):
+                hint = "pick an element, as in pair.0, or use hyper_map" if isinstance(x, Group) else None
+                message = f"{operator.name} takes tensors and numbers, not a {type_of(x)}"
+                raise use.site.at("inputs").error(message, hint)
+        if operator.on_numbers and all(x.number is not None for x in operands):
+            return self.builder.fold(operator, operands, attributes, use.site)
+        results = self.builder.add(operator, operands, use.path, use.site, attributes, strategy).results
+        return Group(results) if operator.gives_tuple else results[0]
+
+    def call(self, name: str, arguments: Sequence[Traced], use: Use) -> Traced:
+        overloads, types = self.functions[name], tuple(map(type_of, arguments))
+        for index, function in enumerate(overloads):
+            if len(function.args) == len(types) and function.types in (None, types):
+                site = Site(
+                    self.network.spec, ("functions", name, index), use.site, f"the call of {quoted(name)}"
+                )
+                trace = trace_with_rule if function.backward else Tracer.trace_function
+                return trace(self, function, arguments, use, site)
+        signatures = "; ".join(f"{name}({', '.join(each.types or each.args)})" for each in overloads)
+        raise use.site.error(
+            f"{quoted(name)} cannot be called with ({', '.join(types)})", f"it takes {signatures}"
+        )
+
+    def trace_function(
+        self, function: written.Function, arguments: Sequence[Traced], use: Use, site: Site
+    ) -> Traced:
+        self.count(calls=1)
+        if id(function) in use.stack:
+            raise use.site.error(
+                f"{quoted(str(site.path[1]))} calls itself: recursion is not allowed", "use `repeat`"
+            )
+        if len(use.stack) >= MAX_NESTING:
+            raise ShardlabError(f"calls are nested too deep: the limit is {MAX_NESTING}")
+        names = dict(zip(function.args, arguments, strict=True))
+        frame = Frame(f"{use.path}.", use.dims, names, (*use.stack, id(function)))
+        for name, tensor in function.params.items():
+            port = Port("param", frame.prefix + name)
+            names[name] = self.builder.declare(tensor, port, use.dims, site.at("params", name))
+        last = self.trace_layers(function.layers, frame, site, next(iter(function.args), None))
+        returns = str(last) if function.returns is None else function.returns
+        return self.resolve(returns, frame, site.at("returns"))
+
+
+def read_dims(sizes: Mapping[str, int | str], outer: Mapping[str, int], site: Site) -> Mapping[str, int]:
+    """`outer` with `sizes` on top. A name means the caller's dim, or else one set earlier here."""
+    own: dict[str, int] = {}
+    for name, size in sizes.items():
+        with site.at("dims", name).blamed():
+            own[name] = evaluate(size, ChainMap(outer, own))  # type: ignore[arg-type]
+    return {**outer, **own} if own else outer
