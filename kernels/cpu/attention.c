@@ -23,7 +23,7 @@ static void locate(const Attention *p, int64_t batch, int64_t head, Matrix *x) {
 
 /* Takes `rows` rows of scratch memory, each wide enough for whole panels. */
 FUNCTION Matrix take(real **own, int64_t rows, int64_t columns) {
-    Matrix x = {*own, (columns + QUERIES - 1) / QUERIES * QUERIES, 1};
+    Matrix x = {*own, pieces(columns, QUERIES) * QUERIES, 1};
     *own += rows * x.row;
     return x;
 }
@@ -102,7 +102,7 @@ static void attend(const Attention *p, const Matrix *x, int64_t top, real *own) 
 /* A task is a block of one head's queries. Heads' keys are read many times, so they are made contiguous. */
 STAGE(0) {
     const Attention *p = arguments;
-    const int64_t blocks = (p->queries + QUERIES - 1) / QUERIES;
+    const int64_t blocks = pieces(p->queries, QUERIES);
     real *spare = (real *)own;
     Matrix x[ARRAYS], keys = take(&spare, p->keys, p->depth), values = take(&spare, p->keys, p->value_depth);
     for (int64_t task = first; task < last; task++) {

@@ -22,9 +22,12 @@ OPENMP = "-fopenmp"
 VECTOR_MATH = "-lmvec"
 
 # No -ffast-math, and no contraction: a value must have the same bits wherever it is computed.
-_REQUIRED = ("-O2", "-shared", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_ARITHMETIC = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_REQUIRED = ("-O2", "-w", "-shared", "-fPIC", "-pipe", *_ARITHMETIC)
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_OPTIONAL = ("-march=native" if _ON_X86 else "-mcpu=native", "-fopenmp-simd", OPENMP, VECTOR_MATH)
+_NATIVE = "-march=native" if _ON_X86 else "-mcpu=native"
+# Two of gcc's passes move code into the arms of a `?:`, after which it often cannot be vectorised.
+_OPTIONAL = (_NATIVE, "-fno-tree-pre", "-fno-tree-sink", "-fopenmp-simd", OPENMP, VECTOR_MATH)
 _TRIAL = "#include <stdint.h>\n#ifdef _OPENMP\n#include <omp.h>\n#endif\nint64_t trial;\n"
 
 
@@ -61,13 +64,15 @@ class Compiler:
         stamps = [(os.path.realpath(path), os.stat(path).st_mtime_ns) for path in programs]
         return repr((self, stamps, _REQUIRED, _processor(), platform.libc_ver()))
 
-    def has_vector_form(self, function: str) -> bool:
+    def targets_avx2_alone(self) -> bool:
+        features = _processor().split()
+        return _NATIVE in self.options and "avx2" in features and "avx512f" not in features
+
+    def has_vector_form(self, function: str, parameters: list[str]) -> bool:
         """Whether glibc's libmvec has `function`; its set grew from one release to the next."""
-        if VECTOR_MATH not in self.options:
-            return False
-        lanes = 4 if function.endswith("f") and function != "erf" else 2
-        stem = f"_ZGV{'b' if _ON_X86 else 'n'}N{lanes}"
-        return any(hasattr(_libmvec(), f"{stem}{operands}_{function}") for operands in ("v", "vv"))
+        lanes = 4 if parameters[0] == "float" else 2
+        symbol = f"_ZGV{'b' if _ON_X86 else 'n'}N{lanes}{'v' * len(parameters)}_{function}"
+        return VECTOR_MATH in self.options and hasattr(_libmvec(), symbol)
 
 
 def find_compiler() -> str | None:

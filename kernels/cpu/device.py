@@ -50,6 +50,9 @@ class CpuDevice:
         workers = threads or default_threads()
         self.threads = workers if OPENMP in compiler.options else 1
         self.loader = Loader(compiler, workers)
+        self.blas_is_faster = not compiler.targets_avx2_alone()
+        """Only with AVX2 has multiply.h been measured to match or beat OpenBLAS on large products."""
+
         self._compiler = compiler
         self._programs: dict[Kernel, Program] = {}
         self._runner = Source(shipped("cpu/runner.c"), alone=True, flags=(OPENMP,))
@@ -85,7 +88,7 @@ class CpuDevice:
             case Nest():
                 return nest_program(kernel, self._compiler)
             case Product():
-                return product_program(kernel, self.threads)
+                return product_program(kernel, self.threads, self.blas_is_faster)
             case Attention():
                 return attention_program(kernel)
             case Scatter():
@@ -93,44 +96,45 @@ class CpuDevice:
         return transfer_program(kernel)
 
     def _bind(self, launches: Sequence[Launch]) -> NativeCall:
+        """Lays out the tables that runner.c walks."""
         programs = [self._programs[launch.kernel] for launch in launches]
-        own_bytes = round_up(max((program.own_bytes for program in programs), default=0), PAGE)
-        needs = [round_up(program.shared_bytes, CACHE_LINE) for program in programs]
-        shared_bytes = min(sum(needs), max([LEAST_SHARED_BYTES, *needs]))
-        if self._scratch.nbytes < (nbytes := self.threads * own_bytes + shared_bytes):
-            self._scratch = self.allocate(max(nbytes, 2 * self._scratch.nbytes))
-        own = self.address(self._scratch)
-
+        own_bytes, shared = self._place_scratch(programs)
         words: list[int] = []
-        starts, work, used = [], [], 0
-        for launch, program, need in zip(launches, programs, needs, strict=True):
+        starts, work = [], []
+        for launch, program, scratch in zip(launches, programs, shared, strict=True):
             starts.append(len(words))
             words += [*(span.address for span in launch.arguments), *program.parameters]
-            used = used if used + need <= shared_bytes else 0
-            shared = Span(own + self.threads * own_bytes + used, need, written=True)
-            work.append(Work([*launch.arguments, shared], program.stages))
-            used += need
+            work.append(Work([*launch.arguments, scratch], program.stages))
+        arguments, plan = np.array(words, np.int64), schedule(work, self.threads)
 
-        arguments = np.array(words, np.int64)
-        base, plan = self.address(arguments), schedule(work, self.threads)
-        rows = [
-            (
-                self.loader.address(programs[at].source, stage),
-                base + 8 * starts[at],
-                work[at].spans[-1].address,
-                first,
-                last,
+        base, rows = self.address(arguments), []
+        for launch_number, stage, first, last, _ in plan.calls:
+            function = self.loader.address(programs[launch_number].source, stage)
+            rows.append(
+                (function, base + 8 * starts[launch_number], shared[launch_number].address, first, last)
             )
-            for at, stage, first, last, _ in plan.calls
-        ]
         calls, shares = np.array(rows, np.int64), np.array(plan.shares, np.int64)
-        waves = (len(shares) - 1) // plan.threads
-        header = np.array(
-            [*map(self.address, (calls, shares)), waves, plan.threads, own, own_bytes], np.int64
-        )
+        waves, own = (len(shares) - 1) // plan.threads, self.address(self._scratch)
+        fields = self.address(calls), self.address(shares), waves, plan.threads, own, own_bytes
+        header = np.array(fields, np.int64)
         runner = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.loader.address(self._runner, 0))
         memory = (header, calls, shares, arguments, self._scratch)
         return NativeCall(partial(runner, ctypes.c_void_p(self.address(header))), memory)
+
+    def _place_scratch(self, programs: list[Program]) -> tuple[int, list[Span]]:
+        """Each thread's bytes, at the start of the scratch memory, and each launch's span after them."""
+        own_bytes = round_up(max((program.own_bytes for program in programs), default=0), PAGE)
+        needs = [round_up(program.shared_bytes, CACHE_LINE) for program in programs]
+        start = self.threads * own_bytes
+        end = start + min(sum(needs), max([LEAST_SHARED_BYTES, *needs]))
+        if self._scratch.nbytes < end:
+            self._scratch = self.allocate(max(end, 2 * self._scratch.nbytes))
+        base, spans, at = self.address(self._scratch), [], start
+        for need in needs:
+            at = at if at + need <= end else start
+            spans.append(Span(base + at, need, written=True))
+            at += need
+        return own_bytes, spans
 
 
 class NativeCall:
@@ -149,7 +153,10 @@ class NativeCall:
 class CpuRecording:
     def __init__(self, launches: Sequence[Launch], bind: Callable[[Sequence[Launch]], NativeCall]) -> None:
         self._launches, self._bind = list(launches), bind
-        self.run = bind(launches).run
+        self._whole = bind(launches)
+
+    def run(self) -> None:
+        self._whole.run()
 
     @cached_property
     def _singles(self) -> list[NativeCall]:

@@ -21,12 +21,12 @@ def routine(dtype: DType, *files: str, **macros: object) -> Source:
     """`files`, with `real` as the dtype's C type. Unlike nests, routines may fuse multiplies and adds."""
     lines = [f"typedef {c_type(dtype)} real;", f"typedef {memory_type(dtype)} stored;"]
     lines += [f"#define {name} {text}" for name, text in macros.items()]
-    lines += [shipped(f"cpu/{name}") for name in files]
+    lines += [shipped(f"cpu/{name}") for name in ("arrays.h", *files)]
     return Source("\n".join(lines), alone=True, flags=("-ffp-contract=fast",))
 
 
 def axes(sizes: tuple[int, ...], *strides: Strides) -> tuple[int, ...]:
-    """The rank and the table that batch.h reads."""
+    """The rank and the table that arrays.h reads."""
     return len(sizes), *(word for axis in zip(sizes, *strides, strict=False) for word in axis)
 
 
@@ -50,7 +50,7 @@ def transfer_program(transfer: Transfer) -> Program:
 
     words = {"LOAD(x)": from_memory("x", dtype), "STORE(x)": to_memory("x", dtype, dtype)}
     combined = combine(transfer.combiner, dtype.computed_as, "a", "b")
-    source_code = routine(dtype, "batch.h", "transfer.c", COMBINED=combined, **words)
+    source_code = routine(dtype, "transfer.c", COMBINED=combined, **words)
     box = (rows, columns, source_row, source_column, target_row, target_column, task_rows, task_columns)
     parameters = (0, *box, len(leading), *(word for dimension in leading for word in dimension))
     return Program(source_code, (Stage(tasks, 20 + count * rows * row_time * transfer.sources),), parameters)
@@ -69,7 +69,7 @@ def scatter_program(scatter: Scatter) -> Program:
 def attention_program(attention: Attention) -> Program:
     dtype, rank, suffix = attention.dtype, len(attention.batch), math_suffix(attention.dtype)
     macros = {"BACKWARD": int(attention.backward), "QUERIES": QUERIES, "KEYS": KEYS}
-    files = ("float_math.h", "batch.h", "multiply.h", "attention.c")
+    files = ("float_math.h", "multiply.h", "attention.c")
     source = routine(dtype, *files, EXP=f"exp{suffix}", LOG=f"log{suffix}", **macros)
 
     # Each array's strides along the batch, the heads of a group and its rows. Keys have no heads.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from shardlab.kernels.cache import cache_key
 from shardlab.kernels.cpu.compiler import Compiler
 from shardlab.kernels.cpu.passes import functions
 from shardlab.kernels.cpu.program import shipped
+from shardlab.kernels.cpu.text import block
 from shardlab.kernels.cpu.tiling import LANES
 from shardlab.kernels.nest import Apply, Combiner
 from shardlab.kernels.printer import (
@@ -24,6 +24,23 @@ from shardlab.kernels.printer import (
 from shardlab.schema.dtypes import DType
 
 FOLD_LANES = 8
+
+_INLINE_FUNCTIONS = {"expf", "tanhf", "logf", "log1pf", "erff", "erfcf", "sinf", "cosf"}
+
+# Reducing a huge angle takes branches, so the library does those few again.
+_ANGLES = """\
+#ifdef NEAR_LIMIT
+int32_t largest = 0;
+_Pragma("omp simd reduction(max : largest)") for (int64_t i = 0; i < (n & -{lanes}); i++) {{
+    y[i] = near_{name}(x0[i]);
+    largest = MAX(largest, (int32_t)float_bits(fabsf(x0[i])));
+}}
+if (bits_float(largest) <= NEAR_LIMIT) return;
+for (int64_t i = 0; i < (n & -{lanes}); i++)
+    if (fabsf(x0[i]) > NEAR_LIMIT) y[i] = {name}(x0[i]);
+return;
+#endif
+"""
 
 _COMBINING = """\
 FUNCTION {T} {name}({T} a, {T} b) {{ return {combined}; }}
@@ -85,13 +102,16 @@ class Helpers:
         """Makes the fastest forms of the functions that `value` calls the ones that their names mean."""
         suffix = math_suffix(facts[value.operands[-1]].dtype if value.operands else value.dtype)
         for name in (function.format(f=suffix) for function in functions(value)):
-            if self._compiler.has_vector_form(name):
-                real = "float" if suffix else "double"
-                parameters = ", ".join([real] * (2 if re.match("pow|atan2|hypot", name) else 1))
+            if name in _INLINE_FUNCTIONS:
+                self.include("float_math.h")
+            real = "float" if name.endswith("f") and name != "erf" else "double"
+            parameters = [real] * (2 if name.startswith(("pow", "atan2", "hypot")) else 1)
+            if self._compiler.has_vector_form(name, parameters):
                 # Under a name of its own, the compiler cannot merge sin and cos into a scalar sincos.
                 self._texts[
                     f"#ifndef {name}\n#pragma omp declare simd notinbranch\n"
-                    f'__attribute__((const, nothrow)) {real} vector_{name}({parameters}) __asm__("{name}");\n'
+                    f"__attribute__((const, nothrow)) {real} vector_{name}({', '.join(parameters)})"
+                    f' __asm__("{name}");\n'
                     f"#define {name} vector_{name}\n#endif"
                 ] = None
 
@@ -105,10 +125,14 @@ class Helpers:
             parameters.append(f"const {c_type(source.dtype)} {'*' * is_array}x{number}")
         renumbered = replace(value, operands=tuple(range(len(sources))))
         result = expression(renumbered, sources, names.__getitem__, Counters())
-        rest = f"({', '.join(parameters)}) {{\n"
-        rest += f"    SIMD for (int64_t i = 0; i < (n & -{LANES}); i++) y[i] = {result};\n}}"
-        name = f"map_{cache_key(rest)[:12]}"
-        self._texts[f"OUTLINED void {name}{rest}"] = None
+        body = [f"SIMD for (int64_t i = 0; i < (n & -{LANES}); i++) y[i] = {result};"]
+        if value.template in ("sin{f}({0})", "cos{f}({0})") and math_suffix(sources[0].dtype):
+            body[:0] = _ANGLES.format(lanes=LANES, name=f"{value.template[:3]}f").splitlines()
+        return self.function(parameters, body, "map")
+
+    def function(self, parameters: list[str], body: list[str], prefix: str = "pass") -> str:
+        name = f"{prefix}_{cache_key(*parameters, *body)[:12]}"
+        self._texts["\n".join(block(f"OUTLINED void {name}({', '.join(parameters)})", body))] = None
         return name
 
 

@@ -1,6 +1,7 @@
 /* Matrix products of `real`, on one thread. A tile of the result stays in registers while rows of `a` meet a
  * panel of `b`. Each element's terms are added in the same order however the result is cut into tiles. */
 
+typedef real Register __attribute__((vector_size(VECTOR_BYTES)));
 typedef real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 #define LANES ((int)(VECTOR_BYTES / sizeof(real)))
 
@@ -13,29 +14,18 @@ typedef real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(rea
 #endif
 #define PANEL (TILE_VECTORS * LANES)
 
-typedef struct {
-    real *data;
-    int64_t row, column;
-} Matrix;
-
-FUNCTION Matrix from(Matrix x, int64_t row, int64_t column) {
-    return (Matrix){x.data + row * x.row + column * x.column, x.row, x.column};
-}
-
-FUNCTION Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
-
 /* `height` is a constant, and at least `rows`: the surplus rows repeat the last one and are dropped. */
 FUNCTION void multiply_tile(int height, int64_t rows, int64_t depth, Matrix a, const real *b, int64_t b_row,
                             real *c, int64_t c_row, int add) {
-    Vector sums[TILE_ROWS][TILE_VECTORS];
+    Register sums[TILE_ROWS][TILE_VECTORS];
     const real *lines[TILE_ROWS];
     UNROLLED for (int i = 0; i < height; i++) {
         lines[i] = a.data + MIN(i, rows - 1) * a.row;
         __builtin_prefetch(c + i * c_row, 1);
         __builtin_prefetch(c + i * c_row + PANEL - 1, 1);
-        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = (Vector){0};
+        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = (Register){0};
     }
-    _Pragma("GCC unroll 2") for (int64_t at = 0; depth > 0; depth--, at += a.column, b += b_row)
+    for (int64_t at = 0; depth > 0; depth--, at += a.column, b += b_row)
         UNROLLED for (int i = 0; i < height; i++)
             UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] += lines[i][at] * ((const Vector *)b)[j];
     UNROLLED for (int i = 0; i < height; i++) {
@@ -51,7 +41,9 @@ FUNCTION void multiply_tile(int height, int64_t rows, int64_t depth, Matrix a, c
 /* One tile's rows, across `panels` whole panels that lie `b.column` apart. */
 OUTLINED void multiply_strip(int64_t rows, int64_t panels, int64_t depth, const Matrix *a, Matrix b, real *c,
                              int64_t c_row, int add) {
-    for (; panels > 0; panels--, b.data += b.column, c += PANEL) {
+    const real *next = a->data + TILE_ROWS * a->row;
+    for (; panels > 0; panels--, b.data += b.column, c += PANEL, next += 64 / sizeof(real)) {
+        UNROLLED for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(next + i * a->row, 0, 2);
         if (rows > 4) multiply_tile(TILE_ROWS, rows, depth, *a, b.data, b.row, c, c_row, add);
         else if (rows > 2) multiply_tile(4, rows, depth, *a, b.data, b.row, c, c_row, add);
         else multiply_tile(2, rows, depth, *a, b.data, b.row, c, c_row, add);
@@ -84,9 +76,11 @@ OUTLINED void pack_panels(int64_t depth, int64_t columns, Matrix b, real *restri
     if (b.column == 1) {
         for (int64_t p0 = 0; p0 < depth; p0 += 8)
             for (int64_t j = 0; j < whole; j += PANEL)
-                for (int64_t p = p0; p < MIN(p0 + 8, depth); p++)
+                for (int64_t p = p0; p < MIN(p0 + 8, depth); p++) {
+                    __builtin_prefetch(from(b, p + 8, j).data, 0, 2);
                     UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                         ((Vector *)(panels + j * depth + p * PANEL))[v] = ((Vector *)from(b, p, j).data)[v];
+                }
     } else {
         for (int64_t j = 0; j < whole; j += PANEL)
             transpose(PANEL, depth, b.data + j * b.column, b.column, panels + j * depth, PANEL);
@@ -111,11 +105,4 @@ OUTLINED void multiply_panels(int64_t rows, int64_t columns, int64_t depth, Matr
             for (int64_t j = 0; j < rest; j++) target[j] = add ? target[j] + edge[row][j] : edge[row][j];
         }
     }
-}
-
-/* The panels of `b`: where it lies if that is as good as a copy, or else in `spare`. */
-FUNCTION Matrix as_panels(int64_t depth, int64_t columns, Matrix b, int may_stay, real *spare) {
-    if (may_stay && b.column == 1 && columns % PANEL == 0) return (Matrix){b.data, b.row, PANEL};
-    pack_panels(depth, columns, b, spare);
-    return (Matrix){spare, PANEL, depth * PANEL};
 }

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 
 from shardlab.kernels.cpu.compiler import Compiler
 from shardlab.kernels.cpu.helpers import Helpers
+from shardlab.kernels.cpu.narrow import Origin, is_narrow, turn
 from shardlab.kernels.cpu.passes import WORTH_HOLDING, own_cost
 from shardlab.kernels.cpu.program import Program, Source, Stage, pieces
-from shardlab.kernels.cpu.sweeps import Scratch, Sweep, SweepWriter, block, is_dense
+from shardlab.kernels.cpu.sweeps import Sweep, SweepWriter, is_dense
+from shardlab.kernels.cpu.text import Scope, block, definition
 from shardlab.kernels.cpu.tiling import GROUP, tile
 from shardlab.kernels.nest import Access, Apply, Load, Nest, Reduce, Store
 from shardlab.kernels.printer import (
@@ -17,7 +19,6 @@ from shardlab.kernels.printer import (
     Loops,
     analyse,
     c_type,
-    expression,
     loops_of,
     operands,
     parameters,
@@ -26,16 +27,23 @@ from shardlab.kernels.printer import (
 # A nest that moves this much pushes its own results out of any cache, so its large ones go round it.
 STREAMING_NEST_BYTES = 24 * 2**20
 STREAMED_STORE_BYTES = 2**20
+PREFETCHING_NEST_BYTES = 2**20
 
 
 def nest_program(nest: Nest, compiler: Compiler) -> Program:
-    return _NestWriter(nest, compiler).program()
+    origins = [Origin(argument, "0") for argument in range(max(parameters(nest), default=0) + 1)]
+    if is_narrow(nest):
+        nest, origins = turn(nest)
+    return _NestWriter(nest, origins, compiler).program()
 
 
 class _NestWriter:
-    def __init__(self, nest: Nest, compiler: Compiler) -> None:
+    def __init__(self, nest: Nest, origins: list[Origin], compiler: Compiler) -> None:
         self.nest, self.facts, self.tiling = nest, analyse(nest), tile(nest)
-        self.helpers, self.shared = Helpers(compiler), Scratch("shared")
+        self.helpers, self.scope = Helpers(compiler), Scope()
+        for number, kind in parameters(nest).items():
+            argument, start = origins[number]
+            self.scope.pointer(f"a{number}", kind, f"((void *const *)arguments)[{argument}] + {start}")
         reductions = {at: value for at, value in enumerate(nest.values) if isinstance(value, Reduce)}
         self.folds = {at: value for at, value in reductions.items() if value.along == "columns"}
         self.totals = {at: value for at, value in reductions.items() if value.along == "rows"}
@@ -44,7 +52,6 @@ class _NestWriter:
         self.streamed = set(filter(self._is_streamed, nest.stores))
         self.lines: list[str] = []
         self.stages: list[Stage] = []
-        self.own_bytes = 0
 
     def program(self) -> Program:
         for value in self.nest.values:
@@ -58,12 +65,14 @@ class _NestWriter:
         if self.totals and self.tiling.blocks > 1:
             self._closing_stage()
         source = Source("\n".join(self.lines), self.helpers.texts)
-        return Program(source, tuple(self.stages), (), self.own_bytes, self.shared.nbytes)
+        return Program(source, tuple(self.stages), (), self.scope.nbytes["own"], self.scope.nbytes["shared"])
 
     def _main_stage(self, phases: list[int]) -> None:
         tiling, writer = self.tiling, self._sweep_writer()
         sweeps = {phase: self._plan_sweeps(phase, writer) for phase in phases}
         totals = self._of_phases(self.totals, phases)
+        if self.traffic >= PREFETCHING_NEST_BYTES:
+            writer.look_ahead([always for _, always in sweeps.values()])
         # The statement keeps the rows from being vectorised, which would change library functions' bits.
         row = ['__asm__ volatile("");']
         ending: list[str] = []
@@ -84,7 +93,7 @@ class _NestWriter:
                 target, count = self._partial_totals(position, "block")
                 copy = f"__builtin_memcpy({target}, slots{position}, {count} * sizeof *slots{position});"
                 task.append(copy if self._is_vector(position) else f"if (c0 == 0) {copy}")
-        self._add_stage(task, tiling.blocks, writer, self._nanoseconds(phases))
+        self._add_stage(task, tiling.blocks, self._nanoseconds(phases))
 
     def _closing_stage(self) -> None:
         writer, task = self._sweep_writer(), []
@@ -93,13 +102,13 @@ class _NestWriter:
             stride = self.nest.columns if self._is_vector(position) else 1
             collapse = f"{self._pair(position)}_collapse({rows}, {self.tiling.blocks}, {stride}, {count});"
             if not self._is_vector(position):  # Several segments may want it, so each works on a copy.
-                copy = writer.array("slots", position, self.tiling.blocks)
+                copy = writer.array("copy", position, self.tiling.blocks)
                 task.append(f"__builtin_memcpy({copy}, {rows}, {self.tiling.blocks} * sizeof *{copy});")
                 collapse, rows = collapse.replace(rows, copy), copy
             task += [collapse, *self._store_totals(position, rows, writer)]
-        self._add_stage(task, 1, writer, self.shared.nbytes / 20)
+        self._add_stage(task, 1, self.scope.nbytes["shared"] / 20)
 
-    def _add_stage(self, task: list[str], blocks: int, writer: SweepWriter, nanoseconds: float) -> None:
+    def _add_stage(self, task: list[str], blocks: int, nanoseconds: float) -> None:
         nest, tiling = self.nest, self.tiling
         segments, height, width = tiling.segments, tiling.height, tiling.width
         place = [
@@ -108,17 +117,13 @@ class _NestWriter:
             f"const int64_t r0 = block * {height}, r1 = MIN(r0 + {height}, {nest.rows});",
             f"const int64_t c0 = segment * {width}, c1 = MIN(c0 + {width}, {nest.columns});",
         ]
-        body = [
-            f"{kind}const a{at} = ((void *const *)arguments)[{at}];" for at, kind in parameters(nest).items()
-        ]
-        body += [*self.shared.declarations.values(), *writer.own.declarations.values()]
+        body = self.scope.declare(task)
         body += block("for (uint64_t task = first; task < (uint64_t)last; task++)", place + task)
         self.lines += block(f"STAGE({len(self.stages)})", body + ["end_streams();"] * bool(self.streamed))
         self.stages.append(Stage(nest.batches * blocks * segments, nanoseconds))
-        self.own_bytes = max(self.own_bytes, writer.own.nbytes)
 
     def _sweep_writer(self) -> SweepWriter:
-        return SweepWriter(self.nest, self.facts, self.tiling, self.helpers, self.streamed)
+        return SweepWriter(self.nest, self.facts, self.tiling, self.helpers, self.scope, self.streamed)
 
     def _plan_sweeps(self, phase: int, writer: SweepWriter) -> tuple[Sweep, Sweep]:
         """A sweep for a task's first row, with what all its rows have in common, and one for every row."""
@@ -144,13 +149,13 @@ class _NestWriter:
             if fact.phase != phase or self._is_vector(position) or position in self.totals:
                 continue
             if not isinstance(value, Reduce):
-                text = expression(value, self.facts, "v{}".format, Counters())
-            elif self.tiling.staged:
+                lines.append(definition(position, value, self.facts, "v{}".format, Counters()))
+                continue
+            result = f"slots{position}[0]"
+            if self.tiling.staged:
                 fold = self.helpers.fold(value.combiner, fact.dtype, self.tiling.segments)
-                text = f"{fold}({self._segment_results(position)})"
-            else:
-                text = f"slots{position}[0]"
-            lines.append(f"const {c_type(fact.dtype)} v{position} = {text};")
+                result = f"{fold}({self._segment_results(position)})"
+            lines.append(f"const {c_type(fact.dtype)} v{position} = {result};")
         return lines
 
     def _scalar_effects(self, phase: int, writer: SweepWriter) -> list[str]:
@@ -175,7 +180,8 @@ class _NestWriter:
             f"{kind} *const sums{position} = {slots} + __builtin_popcountll({group}) * {width};",
             f"if ({place} == 0) {pair}_clear(sums{position}, {width});",
         ]
-        carry = f"if ({place} == {GROUP - 1} || r + 1 == r1) {pair}_carry({slots}, {width}, {group}, r + 1 == r1);"
+        carry = f"{pair}_carry({slots}, {width}, {group}, r + 1 == r1);"
+        carry = f"if ({place} == {GROUP - 1} || r + 1 == r1) {carry}"
         return opening, [carry] if self.tiling.height > GROUP else []
 
     def _store_totals(self, position: int, totals: str, writer: SweepWriter) -> list[str]:
@@ -202,15 +208,13 @@ class _NestWriter:
             (self.nest.columns, "c0", "(c1 - c0)") if self._is_vector(position) else (1, "0", "1")
         )
         blocks = self.tiling.blocks
-        return (
-            f"({self._shared_array(position, blocks * width)} + (b * {blocks} + {number}) * {width} + {first})",
-            count,
-        )
+        partials = self._shared_array(position, blocks * width)
+        return f"({partials} + (b * {blocks} + {number}) * {width} + {first})", count
 
     def _shared_array(self, position: int, per_batch: int) -> str:
         dtype = self.facts[position].dtype
         nbytes = self.nest.batches * per_batch * max(4, dtype.itemsize)
-        return self.shared.array(f"partials{position}", c_type(dtype), nbytes)
+        return self.scope.array("shared", f"partials{position}", c_type(dtype), nbytes)
 
     def _stores(self, phase: int) -> list[Store]:
         stores = (store for store in self.nest.stores if store.value not in self.totals)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shardlab.kernels.nest import Apply, Convert, Lookup, Nest, Value
+from shardlab.kernels.nest import Apply, Convert, Lookup, Nest, Store, Value
 from shardlab.kernels.printer import Facts, Loops, operands
 
 _INSTRUCTIONS = {
@@ -55,6 +55,8 @@ class Pass:
     then: int | None = None
     """The value whose function is called next."""
 
+    stores: list[Store] = field(default_factory=list)
+
 
 class Planner:
     """Plans the sweeps of one stage, in the order in which they run."""
@@ -76,9 +78,11 @@ class Planner:
             inherited = sum(self.costs[operand] for operand in self._vectors(operands(value)))
             self.costs.append(min(own_cost(value) + inherited, WORTH_HOLDING))
 
-    def sweep(self, wanted: list[int], buffered: list[int]) -> list[Pass]:
-        """The last pass has `wanted` at hand, and after it `buffered` are in memory."""
+    def begin_sweep(self) -> None:
         self._sweep += 1
+
+    def passes(self, wanted: list[int], buffered: list[int]) -> list[Pass]:
+        """The last pass has `wanted` at hand, and after it `buffered` are in memory."""
         passes = []
         for position in self._reach(wanted + buffered, lambda position: position not in self._origins):
             if functions(value := self._values[position]):

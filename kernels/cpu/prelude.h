@@ -22,6 +22,12 @@
 #define VECTOR_BYTES 16
 #endif
 
+/* A number that the compiler cannot see through. */
+FUNCTION int64_t opaque(int64_t number) {
+    __asm__("" : "+r"(number));
+    return number;
+}
+
 typedef float _Complex complex64;
 typedef double _Complex complex128;
 #define make_complex64(re, im) __builtin_complex((float)(re), (float)(im))

@@ -3,58 +3,77 @@
 typedef struct {
     real *operands[2], *c;
     int64_t swapped, m, n, k, a_row, a_column, b_row, b_column, c_row, tile_rows, tile_columns;
-    void (*gemm)(int order, int a_form, int b_form, int m, int n, int k, FACTOR alpha, const real *a, int lda,
-                 const real *b, int ldb, FACTOR beta, real *c, int ldc);
+    void *gemm;
     int64_t rank, axes[];
 } Product;
 
-#ifdef ONE /* CBLAS does the arithmetic. */
+#ifdef FACTOR /* CBLAS does the arithmetic. It takes real factors by value, and complex ones by address. */
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
+typedef void Gemm(int order, int a_form, int b_form, int m, int n, int k, __typeof__(FACTOR(1)) alpha, real *a,
+                  int a_step, real *b, int b_step, __typeof__(FACTOR(0)) beta, real *c, int c_step);
 
-static void multiply(const Product *p, int64_t m, int64_t n, real *a, real *b, real *c, real *own) {
-    int a_is_plain = p->a_column == 1, b_is_plain = p->b_column == 1;
-    p->gemm(ROW_MAJOR, a_is_plain ? PLAIN : TRANSPOSED, b_is_plain ? PLAIN : TRANSPOSED, m, n, p->k, ONE, a,
-            a_is_plain ? MAX(p->a_row, p->k) : MAX(p->a_column, m), b,
-            b_is_plain ? MAX(p->b_row, n) : MAX(p->b_column, p->k), ZERO, c, MAX(p->c_row, n));
+/* The step between rows means nothing where there is one row, but CBLAS wants it at least a row long. */
+static void multiply(const Product *p, int64_t m, int64_t n, Matrix a, Matrix b, Matrix c, real *own) {
+    const int64_t k = p->k;
+    ((Gemm *)p->gemm)(ROW_MAJOR, a.column == 1 ? PLAIN : TRANSPOSED, b.column == 1 ? PLAIN : TRANSPOSED, m, n, k,
+                      FACTOR(1), a.data, a.column == 1 ? MAX(a.row, k) : MAX(a.column, m), b.data,
+                      b.column == 1 ? MAX(b.row, n) : MAX(b.column, k), FACTOR(0), c.data, MAX(c.row, n));
 }
 
 #else
 
-/* A block of `b` stays in the second-level cache while all the rows of `a` pass it. */
-static void multiply(const Product *p, int64_t m, int64_t n, real *a_data, real *b_data, real *c_data, real *own) {
-    Matrix a = {a_data, p->a_row, p->a_column}, b = {b_data, p->b_row, p->b_column}, c = {c_data, p->c_row, 1};
-    int64_t blocks = (p->k + BLOCK_DEPTH - 1) / BLOCK_DEPTH, step = (p->k + blocks - 1) / blocks;
-    int b_may_stay = m <= TILE_ROWS || step * b.row * sizeof(real) <= NEAR_BYTES;
-    int a_may_stay = a.column == 1 || step * a.column * sizeof(real) <= NEAR_BYTES;
-    real *a_copy = own + BLOCK_DEPTH * BLOCK_COLUMNS;
-    for (int64_t j = 0; j < n; j += BLOCK_COLUMNS)
-        for (int64_t at = 0; at < p->k; at += step) {
-            int64_t columns = MIN(BLOCK_COLUMNS, n - j), depth = MIN(step, p->k - at);
-            Matrix panels = as_panels(depth, columns, from(b, at, j), b_may_stay, own);
-            for (int64_t i = 0; i < m; i += BLOCK_ROWS) {
-                int64_t rows = MIN(BLOCK_ROWS, m - i);
-                Matrix strip = from(a, i, at);
-                if (!a_may_stay) {
-                    transpose(depth, rows, strip.data, a.column, a_copy, BLOCK_DEPTH + 16);
-                    strip = (Matrix){a_copy, BLOCK_DEPTH + 16, 1};
-                }
-                multiply_panels(rows, columns, depth, strip, panels, from(c, i, j), at > 0);
-            }
+#define BLOCK_ROWS (TILE_ROWS * BLOCK_STRIPS)
+
+/* Multiplies rows of an `a` that is stored by columns, far apart. Each strip is first made contiguous. */
+static void multiply_gathered(int64_t rows, int64_t columns, int64_t depth, Matrix a, Matrix panels, Matrix c,
+                              int add, real *restrict strips) {
+    const int64_t whole = rows / TILE_ROWS * TILE_ROWS;
+    for (int64_t p = 0; p < depth; p++) {
+        const real *column = from(a, 0, p).data;
+        for (int64_t i = 0; i < rows; i += 64 / sizeof(real)) __builtin_prefetch(column + 8 * a.column + i, 0, 2);
+        for (int64_t i = 0; i < whole; i += TILE_ROWS)
+            __builtin_memcpy(strips + i * depth + p * TILE_ROWS, column + i, TILE_ROWS * sizeof(real));
+    }
+    for (int64_t i = 0; i < rows; i += TILE_ROWS) {
+        Matrix strip = i < whole ? (Matrix){strips + i * depth, 1, TILE_ROWS} : from(a, i, 0);
+        multiply_panels(MIN(TILE_ROWS, rows - i), columns, depth, strip, panels, from(c, i, 0), add);
+    }
+}
+
+/* A block of `b` stays in the second-level cache while all the rows of `a` pass it. Operands that fit the
+ * nearest cache, or are read only once, are used where they lie. */
+static void multiply(const Product *p, int64_t m, int64_t n, Matrix a, Matrix b, Matrix c, real *own) {
+    const int64_t step = pieces(p->k, pieces(p->k, BLOCK_DEPTH)), near = NEAR_BYTES / sizeof(real) / step;
+    for (int64_t at = 0; at < p->k; at += step) {
+        const int64_t depth = MIN(step, p->k - at);
+        Matrix panels = {from(b, at, 0).data, b.row, PANEL};
+        if (b.column != 1 || n % PANEL || (b.row > near && m > TILE_ROWS)) {
+            pack_panels(depth, n, from(b, at, 0), own);
+            panels = (Matrix){own, PANEL, depth * PANEL};
         }
+        if (a.column == 1 || a.column <= near) {
+            multiply_panels(m, n, depth, from(a, 0, at), panels, c, at > 0);
+            continue;
+        }
+        for (int64_t i = 0; i < m; i += BLOCK_ROWS)
+            multiply_gathered(MIN(BLOCK_ROWS, m - i), n, depth, from(a, i, at), panels, from(c, i, 0), at > 0,
+                              own + BLOCK_DEPTH * p->tile_columns);
+    }
 }
 
 #endif
 
 STAGE(0) {
     const Product *p = arguments;
-    real *a = p->operands[p->swapped], *b = p->operands[!p->swapped];
-    int64_t down = (p->m + p->tile_rows - 1) / p->tile_rows, across = (p->n + p->tile_columns - 1) / p->tile_columns;
+    const int64_t down = pieces(p->m, p->tile_rows), across = pieces(p->n, p->tile_columns);
     for (int64_t task = first, tiles; task < last; task += tiles) {
         int64_t at[3], i = task % down * p->tile_rows, j = task / down % across * p->tile_columns;
         tiles = MIN(last - task, down - task % down); /* Tiles above one another share their copy of `b`. */
         batch_offsets(task / down / across, p->rank, p->axes, 3, at);
-        multiply(p, MIN(tiles * p->tile_rows, p->m - i), MIN(p->tile_columns, p->n - j), a + at[0] + i * p->a_row,
-                 b + at[1] + j * p->b_column, p->c + at[2] + i * p->c_row + j, (real *)own);
+        Matrix a = {p->operands[p->swapped] + at[0], p->a_row, p->a_column};
+        Matrix b = {p->operands[!p->swapped] + at[1], p->b_row, p->b_column}, c = {p->c + at[2], p->c_row, 1};
+        multiply(p, MIN(tiles * p->tile_rows, p->m - i), MIN(p->tile_columns, p->n - j), from(a, i, 0),
+                 from(b, 0, j), from(c, i, j), (real *)own);
     }
 }

@@ -10,45 +10,62 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shardlab.kernels.cpu.fixed import axes, routine
-from shardlab.kernels.cpu.program import Program, Stage, even_size, pieces
+from shardlab.kernels.cpu.program import Program, Stage, pieces, round_up
 from shardlab.kernels.routines import Product
 from shardlab.schema.dtypes import DType, Kind
 
-BLOCK_DEPTH = int(os.environ.get("KC", 256))
-BLOCK_ROW_BYTES = int(os.environ.get("NC", 1024))
-BLOCK_ROWS = int(os.environ.get("MC", 48))
+# A block of `b` is 256 KiB, half of a small second-level cache.
+BLOCK_DEPTH = 256
+BLOCK_ROW_BYTES = 1024
+BLOCK_STRIPS = 8
 NEAR_BYTES = 32768
+
+WIDEST_PANEL = 32
+MOST_TILE_ROWS = 8
+LEAST_SHARED_COLUMNS = 128
+FINE_TILE_ROWS = 12
+SMALL_PRODUCT = 2**21
 
 _LETTERS = {DType.FLOAT32: "s", DType.FLOAT64: "d", DType.COMPLEX64: "c", DType.COMPLEX128: "z"}
 
 
-def product_program(product: Product, threads: int) -> Program:
+def product_program(product: Product, threads: int, blas_is_faster: bool) -> Program:
+    """`blas_is_faster` speaks of large products. Small ones lose more to OpenBLAS's copies than they gain."""
     dtype, m, n, k, a, b, c = product.dtype, product.m, product.n, product.k, product.a, product.b, product.c
-    if swapped := c[-1] != 1:  # The transposed result is the product of the transposes, in the other order.
+    # Rows of the result must be contiguous, and should be long: c.T = b.T @ a.T turns it round.
+    if swapped := c[-1] != 1 or (n == 1 and c[-2] == 1):
         m, n = n, m
         a, b, c = ((*strides[:-2], strides[-1], strides[-2]) for strides in (b, a, c))
-    count = math.prod(product.batch)
-    nanoseconds = count * (50 + m * n * k * dtype.itemsize / 160)
-    columns = BLOCK_ROW_BYTES // dtype.itemsize
-    if dtype.kind is Kind.COMPLEX or os.environ.get("BLAS"):
-        numbers = {"FACTOR": "const real *", "ONE": "&(real){1}", "ZERO": "&(real){0}"}
-        if dtype.kind is not Kind.COMPLEX:
-            numbers = {"FACTOR": "real", "ONE": "1", "ZERO": "0"}
-        source, gemm, own_bytes = routine(dtype, "batch.h", "product.c", **numbers), _gemm(dtype), 0
-        columns = pieces(n, threads) if n > m else n
+
+    if dtype.kind is Kind.COMPLEX or (blas_is_faster and m * n * k > SMALL_PRODUCT):
+        factor = {"FACTOR(x)": "(&(real){x})" if dtype.kind is Kind.COMPLEX else "((real)x)"}
+        source, gemm, widest, own_elements = routine(dtype, "product.c", **factor), _gemm(dtype), n, 0
     else:
-        sizes = {"BLOCK_DEPTH": BLOCK_DEPTH, "BLOCK_COLUMNS": columns, "BLOCK_ROWS": BLOCK_ROWS}
-        source = routine(
-            dtype, "batch.h", "multiply.h", "product.c", FACTOR="real", NEAR_BYTES=NEAR_BYTES, **sizes
-        )
-        gemm, own_bytes = 0, (BLOCK_DEPTH * columns + BLOCK_ROWS * (BLOCK_DEPTH + 16)) * dtype.itemsize
-    tile_columns = even_size(n, columns, 32)
-    strips = count * pieces(n, tile_columns)
-    cuts = threads // math.gcd(strips, threads) if strips < 8 * threads else 1
-    tile_rows = even_size(m, pieces(m, cuts), 6)
+        sizes = {"BLOCK_DEPTH": BLOCK_DEPTH, "BLOCK_STRIPS": BLOCK_STRIPS, "NEAR_BYTES": NEAR_BYTES}
+        source, gemm = routine(dtype, "multiply.h", "product.c", **sizes), 0
+        widest = BLOCK_ROW_BYTES // dtype.itemsize
+        own_elements = BLOCK_DEPTH * (widest + BLOCK_STRIPS * MOST_TILE_ROWS)
+
+    count = math.prod(product.batch)
+    tile_rows, tile_columns = _tile(count, m, n, widest, threads)
+    if m * n * k <= SMALL_PRODUCT and not gemm:  # Fine tiles even out the threads, and rejoin within a call.
+        tile_rows = min(tile_rows, FINE_TILE_ROWS)
+    tasks = count * pieces(m, tile_rows) * pieces(n, tile_columns)
+    nanoseconds = count * (50 + max(m, 4) * max(n, 16) * k * dtype.itemsize / 160)
     layout = (*a[-2:], *b[-2:], c[-2], tile_rows, tile_columns)
     parameters = (swapped, m, n, k, *layout, gemm, *axes(product.batch, a, b, c))
-    return Program(source, (Stage(strips * pieces(m, tile_rows), nanoseconds),), parameters, own_bytes)
+    return Program(source, (Stage(tasks, nanoseconds),), parameters, own_elements * dtype.itemsize)
+
+
+def _tile(count: int, m: int, n: int, widest: int, threads: int) -> tuple[int, int]:
+    """Equal tiles, as many as the threads share evenly. Each cut across rows copies `b` once more."""
+    across = pieces(n, widest)
+    if n >= LEAST_SHARED_COLUMNS * (even := round_up(across, threads // math.gcd(count, threads))):
+        across = even
+    columns = round_up(pieces(n, across), WIDEST_PANEL)
+    strips = count * pieces(n, columns)
+    down = threads // math.gcd(strips, threads) if strips < 8 * threads else 1
+    return round_up(pieces(m, down), 2), columns
 
 
 @cache

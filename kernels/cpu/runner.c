@@ -75,7 +75,8 @@ static void work(const Recording *recording, int64_t thread, Counter *cursors, C
         for (int64_t turn = 0; turn < threads; turn++) {
             int64_t owner = (thread + turn) % threads;
             int64_t made = drain(recording->calls, cursors + owner, shares[owner], shares[owner + 1], own);
-            if ((made ? done->value += made : done->value) >= end) break;
+            if (made) done->value += made;
+            if (done->value >= end) break;
         }
     }
 }

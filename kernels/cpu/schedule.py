@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from shardlab.kernels.cpu.program import Stage
@@ -100,13 +101,14 @@ def _share(wave: list[Call], threads: int) -> list[list[Call]]:
     call_time = total / busy / min(max(total / busy // LEAST_CALL_NS, 1), MOST_CALLS_PER_THREAD)
     elapsed = 0.0
     for call in wave:
-        count = min(max(round(call.nanoseconds / call_time), 1), call.last)
-        for part in range(count):
-            first, last = call.last * part // count, call.last * (part + 1) // count
-            time = call.nanoseconds * (last - first) / call.last
-            thread = min(int((elapsed + 0.49 * time) / total * busy), busy - 1)
-            portions[thread].append(Call(call.launch, call.stage, first, last, time))
-            elapsed += time
+        task_time = call.nanoseconds / call.last
+        marks = range(int(elapsed / call_time) + 1, int((elapsed + call.nanoseconds) / call_time) + 1)
+        cuts = {0, call.last, *(round((mark * call_time - elapsed) / task_time) for mark in marks)}
+        for first, last in pairwise(sorted(cuts)):
+            middle = elapsed + task_time * (first + last) / 2
+            piece = Call(call.launch, call.stage, first, last, task_time * (last - first))
+            portions[int(middle / total * busy)].append(piece)
+        elapsed += call.nanoseconds
     return sorted(portions, key=lambda portion: not portion)
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from shardlab.kernels.cpu.helpers import Helpers
 from shardlab.kernels.cpu.passes import Pass, Planner
 from shardlab.kernels.cpu.program import CACHE_LINE, pieces, round_up
+from shardlab.kernels.cpu.text import Scope, block, definition
 from shardlab.kernels.cpu.tiling import LANES, Tiling
 from shardlab.kernels.nest import Access, Apply, Counter, Load, Lookup, Nest, Reduce, Store, Walk
 from shardlab.kernels.printer import (
@@ -16,36 +18,21 @@ from shardlab.kernels.printer import (
     Loops,
     c_type,
     element,
-    expression,
     loops_of,
     memory_type,
     to_memory,
 )
 
+LEAST_PREFETCH_BYTES = 2048
+MOST_STORES_IN_A_PASS = 12
+MOST_INLINE_PASSES = 3
+
 IN_CHUNK = Counters(step="i")
 IN_RUN = Counters(column="(c + run)", step="(i - run)")
 
 
-def block(head: str, body: list[str]) -> list[str]:
-    return [f"{head} {{".lstrip(), *(f"    {line}" for line in body), "}"] if body else []
-
-
 def is_dense(access: Access) -> bool:
     return [stride for size, stride in access.column if size > 1] == [1]
-
-
-class Scratch:
-    """Named arrays in one piece of scratch memory."""
-
-    def __init__(self, base: str) -> None:
-        self.nbytes, self._base = 0, base
-        self.declarations: dict[str, str] = {}
-
-    def array(self, name: str, kind: str, nbytes: int) -> str:
-        if name not in self.declarations:
-            self.declarations[name] = f"{kind} *const {name} = ({kind} *)({self._base} + {self.nbytes});"
-            self.nbytes += round_up(nbytes, CACHE_LINE)
-        return name
 
 
 @dataclass
@@ -59,41 +46,77 @@ class Sweep:
 
     hoisted: list[int] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
+    prefetches: list[str] = field(default_factory=list)
 
 
 class SweepWriter:
     """Plan all of a stage's sweeps before writing any: later ones decide what earlier ones hold."""
 
     def __init__(
-        self, nest: Nest, facts: list[Facts], tiling: Tiling, helpers: Helpers, streamed: set[Store]
+        self,
+        nest: Nest,
+        facts: list[Facts],
+        tiling: Tiling,
+        helpers: Helpers,
+        scope: Scope,
+        streamed: set[Store],
     ) -> None:
-        self.own = Scratch("own")
+        self._scope = scope
         self.planner = Planner(nest, facts, self._in_memory)
         self._nest, self._facts, self._tiling, self._helpers = nest, facts, tiling, helpers
         self._streamed = streamed
 
     def plan(self, sweep: Sweep) -> Sweep:
-        wanted = [store.value for store in sweep.stores] + [
-            each.operand for each in sweep.accumulations.values()
-        ]
-        buffered = [each.operand for each in sweep.folds.values()] + sweep.hoisted
-        sweep.passes = self.planner.sweep(wanted, buffered)
+        self.planner.begin_sweep()
+        # A vector of small elements that lie apart is stored lane by lane, which is slow to compile.
+        is_long = any(
+            store.access.dtype.itemsize < 4 and not is_dense(store.access) for store in sweep.stores
+        )
+        most = MOST_STORES_IN_A_PASS // (4 if is_long else 1)
+        for first in range(0, len(sweep.stores) or 1, most):
+            stores = sweep.stores[first : first + most]
+            wanted, buffered = [store.value for store in stores], []
+            if first + len(stores) == len(sweep.stores):
+                wanted += [each.operand for each in sweep.accumulations.values()]
+                buffered += [each.operand for each in sweep.folds.values()] + sweep.hoisted
+            sweep.passes += self.planner.passes(wanted, buffered)
+            sweep.passes[-1].stores = stores
         return sweep
 
+    def look_ahead(self, sweeps: list[Sweep]) -> None:
+        """Has several sweeps take turns to fetch the next row, or memory would idle while they compute."""
+        sweeps = [sweep for sweep in sweeps if sweep.stores or sweep.folds or sweep.accumulations]
+        if len(sweeps) < 2:  # The processor foresees one steady sweep better than this does.
+            return
+        lines = []
+        for value in self._nest.values:
+            if isinstance(value, Load) and is_dense(access := value.access) and Loops.ROW in loops_of(access):
+                rows = pieces(LEAST_PREFETCH_BYTES, self._tiling.width * access.dtype.itemsize)
+                for column in range(0, self._tiling.chunk, CACHE_LINE // access.dtype.itemsize):
+                    ahead = element(access, Counters(row=f"(r + {rows})", step=str(column)))
+                    lines.append(f"__builtin_prefetch(&{ahead}, 0, 2);")
+        for turn, sweep in enumerate(sweeps):
+            sweep.prefetches = lines[
+                len(lines) * turn // len(sweeps) : len(lines) * (turn + 1) // len(sweeps)
+            ]
+
     def write(self, sweep: Sweep) -> list[str]:
-        body: list[str] = []
-        for current in sweep.passes[:-1]:
-            body += self._loop(current, Sweep([])) + self._call(current.then)
-        body += self._loop(sweep.passes[-1], sweep)
+        body = list(sweep.prefetches)
+        for current in sweep.passes:
+            lines = self._loop(current, sweep.accumulations if current is sweep.passes[-1] else {})
+            lines += self._streams(current.stores) + (
+                [] if current.then is None else self._call(current.then)
+            )
+            body += self._outline(lines) if lines and len(sweep.passes) > MOST_INLINE_PASSES else lines
         for position, fold in sweep.folds.items():
             body += self._fold(position, fold)
-        return self._chunks(body + self._streams(sweep.stores))
+        return self._chunks(body)
 
     def write_totals(self, stores: list[Store], total: str) -> list[str]:
         """Stores a finished reduction along rows, whose element at column `c + i` is `total`."""
-        at, head = self._runs([store.access for store in stores])
+        at, run = self._runs([store.access for store in stores])
         body = [self.store(store, total, at) for store in stores]
-        return self._chunks(self._lanes(head, body) + self._streams(stores))
+        return self._chunks(self._lanes(run, body) + self._streams(stores))
 
     def store(self, store: Store, name: str, at: Counters) -> str:
         """Where several iterations would write one element, the first does."""
@@ -113,35 +136,50 @@ class SweepWriter:
     def array(self, name: str, position: int, count: int) -> str:
         """An array in the thread's scratch memory, of the type of the value at `position`."""
         dtype = self._facts[position].dtype
-        return self.own.array(f"{name}{position}", c_type(dtype), count * max(4, dtype.itemsize))
+        return self._scope.array("own", f"{name}{position}", c_type(dtype), count * max(4, dtype.itemsize))
 
     def _chunks(self, body: list[str]) -> list[str]:
         chunk = self._tiling.chunk
         count = f"const int64_t n = {f'MIN({chunk}, c1 - c)' if self._tiling.ragged else chunk};"
         return block(f"for (int64_t c = c0; c < c1; c += {chunk})", [count, *body]) if body else []
 
-    def _loop(self, current: Pass, sweep: Sweep) -> list[str]:
+    def _outline(self, lines: list[str]) -> list[str]:
+        """A call to a function made of `lines`: compile time grows faster than a function's length."""
+        text, parameters = "\n".join(lines), {"arguments": "const void *", "own": "char *"}
+        parameters |= dict.fromkeys(("b", "r", "c0", "c"), "int64_t ")
+        for prefix, number in re.findall(r"\b(v|sums)(\d+)\b", text):
+            fact = self._facts[int(number)]
+            if prefix == "sums" or Loops.COLUMN not in fact.varies:
+                parameters[prefix + number] = c_type(fact.dtype) + (" *" if prefix == "sums" else " ")
+        body = [*self._scope.declare(lines), *lines]
+        if self._tiling.ragged:
+            parameters["n"] = "int64_t "
+        else:
+            body.insert(0, f"const int64_t n = {self._tiling.chunk};")
+        name = self._helpers.function([kind + name for name, kind in parameters.items()], body)
+        return [f"{name}({', '.join(parameters)});"]
+
+    def _loop(self, current: Pass, accumulations: dict[int, Reduce]) -> list[str]:
         values, computed = self._nest.values, set(current.computed)
         walks = [values[position] for position in computed]
         accesses = [each.access for each in walks if isinstance(each, Load | Lookup)]
         counters = [each for each in walks if isinstance(each, Counter)]
-        at, head = self._runs([*accesses, *counters, *(store.access for store in sweep.stores)])
+        at, run = self._runs([*accesses, *counters, *(store.access for store in current.stores)])
 
         def name(position: int) -> str:
             is_variable = position in computed or Loops.COLUMN not in self._facts[position].varies
             return f"v{position}" if is_variable else f"{self._buffer(position)}[i]"
 
         body = [
-            f"const {c_type(self._facts[each].dtype)} v{each} = {expression(values[each], self._facts, name, at)};"
-            for each in current.computed
+            definition(position, values[position], self._facts, name, at) for position in current.computed
         ]
         effects = [f"{self._buffer(position)}[i] = v{position};" for position in current.saved]
-        effects += [self.store(store, name(store.value), at) for store in sweep.stores]
-        for position, reduction in sweep.accumulations.items():
+        effects += [self.store(store, name(store.value), at) for store in current.stores]
+        for position, reduction in accumulations.items():
             pair = self._helpers.combining(reduction.combiner, self._facts[position].dtype)
             total = f"sums{position}[c - c0 + i]"
             effects.append(f"{total} = {pair}({total}, {name(reduction.operand)});")
-        return self._lanes(head, body + effects) if effects else []
+        return self._lanes(run, body + effects) if effects else []
 
     def _runs(self, walkers: list[Access | Counter]) -> tuple[Counters, int]:
         """Walks of several digits advance evenly only within runs of columns; this finds their length."""
@@ -155,8 +193,7 @@ class SweepWriter:
         inner = block("SIMD for (int64_t i = run; i < end; i++)", body)
         return block("for (int64_t run = 0, end; run < n; run = end)", [f"end = {end};", *inner])
 
-    def _call(self, position: int | None) -> list[str]:
-        assert position is not None
+    def _call(self, position: int) -> list[str]:
         value = self._nest.values[position]
         assert isinstance(value, Apply)
         lines, arguments = [], [f"n + {LANES - 1}", self._buffer(position)]
@@ -184,15 +221,14 @@ class SweepWriter:
         ]
 
     def _streams(self, stores: list[Store]) -> list[str]:
-        return [
-            f"stream(&{element(store.access, Counters())}, {self._outbox(store)}, n * {store.access.dtype.itemsize});"
-            for store in stores
-            if store in self._streamed
-        ]
+        boxes = {self._outbox(store): store.access for store in stores if store in self._streamed}
+        return [f"stream(&{element(to, Counters())}, {box}, n * sizeof *{box});" for box, to in boxes.items()]
 
     def _outbox(self, store: Store) -> str:
         dtype, number = store.access.dtype, self._nest.stores.index(store)
-        return self.own.array(f"outbox{number}", memory_type(dtype), self._tiling.chunk * dtype.itemsize)
+        return self._scope.array(
+            "own", f"outbox{number}", memory_type(dtype), self._tiling.chunk * dtype.itemsize
+        )
 
     def _in_memory(self, position: int) -> bool:
         """Whether an argument can stand for the value's buffer: it must need no widening and no padding."""

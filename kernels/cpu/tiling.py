@@ -1,17 +1,19 @@
-"""How a nest is cut into tasks. That fixes the order of its sums, so threads and stores play no part."""
+"""How a nest is cut into tasks. That fixes the order of its sums, so where it has any, threads and stores
+play no part."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from shardlab.kernels.cpu.program import even_size, pieces, round_up
-from shardlab.kernels.nest import Nest, Reduce
+from shardlab.kernels.nest import Load, Nest, Reduce, Store
 
 LANES = 16
 """A multiple of the elements in any processor's vector."""
 
 CHUNK = 256
 TASK_ELEMENTS = 4096
+TRANSPOSED_WIDTH = 32
 LONGEST_WHOLE_ROW = 65536
 MOST_SEGMENTS_OF_A_SUM = 256
 MOST_BLOCKS_OF_A_SUM = 64
@@ -42,6 +44,12 @@ class Tiling:
 def tile(nest: Nest) -> Tiling:
     along = {value.along for value in nest.values if isinstance(value, Reduce)}
     rows, columns = nest.rows, nest.columns
+    if not along and _transposes(nest):
+        width = min(columns, TRANSPOSED_WIDTH)
+        height = even_size(rows, TASK_ELEMENTS // width, LANES)
+        return Tiling(
+            height, pieces(rows, height), width, pieces(columns, width), width, columns % width > 0, False
+        )
     dividing = [size for size in range(CHUNK, CHUNK // 4 - 1, -LANES) if columns % size == 0]
     chunk = columns if columns <= CHUNK else dividing[0] if dividing else even_size(columns, CHUNK, LANES)
 
@@ -59,3 +67,12 @@ def tile(nest: Nest) -> Tiling:
     height = even_size(rows, height)
     staged = "columns" in along and segments > 1
     return Tiling(height, pieces(rows, height), width, segments, chunk, columns % chunk > 0, staged)
+
+
+def _transposes(nest: Nest) -> bool:
+    """Whether an array runs down the rows. Narrow tasks then use all of each cache line that they touch."""
+    accesses = [each.access for each in (*nest.values, *nest.stores) if isinstance(each, Load | Store)]
+    return any(
+        access.row and access.row[-1][1] == 1 and access.column and access.column[-1][1] >= LANES
+        for access in accesses
+    )

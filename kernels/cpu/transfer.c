@@ -33,8 +33,7 @@ STAGE(0) {
     while (arrays[count + 1]) count++; /* A null address ends the sources and the target. */
     const Box box = *(const Box *)(arrays + count + 2);
     const int64_t *axes = ((const Box *)(arrays + count + 2))->axes;
-    int64_t down = (box.rows + box.task_rows - 1) / box.task_rows;
-    int64_t across = (box.columns + box.task_columns - 1) / box.task_columns;
+    int64_t down = pieces(box.rows, box.task_rows), across = pieces(box.columns, box.task_columns);
     for (int64_t task = first; task < last; task++) {
         int64_t at[2], top = task / across % down * box.task_rows, left = task % across * box.task_columns;
         int64_t bottom = MIN(top + box.task_rows, box.rows), right = MIN(left + box.task_columns, box.columns);

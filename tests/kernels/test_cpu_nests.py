@@ -1,23 +1,110 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
-from kernel_samples import NestBuilder, nest_samples, softmax_with_gradient
+from kernel_samples import F32, NestBuilder, nest_samples, softmax_with_gradient
 
+from shardlab.kernels.cpu.compiler import system_compiler
 from shardlab.kernels.cpu.device import CpuDevice
-from shardlab.kernels.nest import Reduce
+from shardlab.kernels.cpu.nest_program import nest_program
 from shardlab.schema.dtypes import DType
 
 SAMPLES = nest_samples()
+SEEDS = range(7)
+SHAPES = [(1, 1, 5000), (3, 70, 1), (1, 4200, 3), (2, 2100, 5), (40, 5, 48), (1, 90, 700), (1, 3, 66_000)]
+
+
+def random_nest(seed, taps=False):
+    """Bounded values that vary along random loops. With `taps`, every value is stored as well."""
+    random = np.random.default_rng(seed)
+    nest, dtype = NestBuilder(*SHAPES[seed % len(SHAPES)]), DType.FLOAT64 if seed % 3 == 0 else F32
+    loops = {nest.load(axes, dtype): set(axes) for axes in ("brc", "brc", "c", "br", "bc")}
+
+    def axes_of(value):
+        return "".join(axis for axis in "brc" if axis in loops[value])
+
+    for _ in range(12):
+        a, b = (int(each) for each in random.choice(list(loops), 2))
+        step = random.choice(["tanh", "atan", "cos", "+", "*", "sum", "max"])
+        if step in "+*":
+            loops[nest.apply(f"{{0}} {step} {{1}}", a, b)] = loops[a] | loops[b]
+        elif step == "sum":
+            total = nest.reduce(nest.apply("fabs{f}({0})", a), "columns")
+            loops[nest.apply("atan{f}({0})", total)] = loops[a] - {"c"}
+        elif step == "max":
+            loops[nest.reduce(a, "columns", "max")] = loops[a] - {"c"}
+        else:
+            loops[nest.apply(step + "{f}({0})", a)] = loops[a]
+    for value in list(loops)[-3:]:
+        nest.store(value)
+        nest.store(nest.reduce(nest.apply("fabs{f}({0})", value), "rows"), axes_of(value).replace("r", ""))
+    for value in loops if taps else ():
+        nest.store(value, axes_of(value), dtype=DType.FLOAT16 if value % 2 else dtype)
+    return nest.sample()
 
 
 @pytest.fixture(scope="module")
 def device():
+    samples = [*SAMPLES.values(), *(random_nest(seed, taps) for seed in SEEDS for taps in (False, True))]
     device = CpuDevice(2)
-    device.build([sample.kernel for sample in SAMPLES.values()], lambda done, total: None)
+    device.build([sample.kernel for sample in samples], lambda done, total: None)
     return device
+
+
+def same_bits(left, right):
+    return all(a.tobytes() == b.tobytes() for a, b in zip(left, right, strict=False))
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_nest_equals_the_reference(device, name):
     SAMPLES[name].check(SAMPLES[name].run(device), eps=0 if name.startswith("convert") else 32)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_nest_is_right_and_extra_stores_change_no_bit(device, seed):
+    plain, tapped = random_nest(seed), random_nest(seed, taps=True)
+    results = tapped.run(device)
+    tapped.check(results, eps=200)
+    assert same_bits(plain.run(device), results)
+
+
+def test_the_number_of_threads_changes_no_bit(device):
+    others = [CpuDevice(1), CpuDevice(5)]
+    for name in ("softmax-long-rows", "softmax_with_gradient-1x130x1000", "scale_with_gradients-2x2100x3"):
+        results = SAMPLES[name].run(device)
+        assert all(same_bits(results, SAMPLES[name].run(other)) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "along"),
+    [((1, 1, 20_000_000), "columns"), ((1, 20_000_000, 1), "rows"), ((1, 20_000_000, 4), "rows")],
+)
+def test_twenty_million_tenths_add_up(device, sizes, along):
+    nest = NestBuilder(*sizes)
+    tenth = nest.load("c" if along == "rows" else "", data=np.float32([0.1]))
+    nest.store(nest.reduce(tenth, along), "c" if along == "rows" else "")
+    exact = 20_000_000 * float(np.float32(0.1))
+    np.testing.assert_allclose(nest.sample().run(device)[1], exact, rtol=3 * np.finfo(np.float32).eps)
+
+
+def test_large_results_are_streamed_whatever_their_alignment(device):
+    nest = NestBuilder(1, 2100, 1001)
+    x = nest.load(data=np.arange(9973, dtype=np.float32))
+    for dtype in (F32, DType.BFLOAT16, DType.FLOAT64):
+        nest.store(x, dtype=dtype)
+    sample = nest.sample()
+    assert nest_program(sample.kernel, system_compiler()).source.text.count(" stream(") == 3
+    sample.check(sample.run(device), eps=0)
+
+
+def test_a_costly_value_is_computed_once_for_all_phases():
+    source = nest_program(softmax_with_gradient(1, 64, 512).sample().kernel, system_compiler()).source
+    text = "".join([*source.helpers, source.text])
+    assert text.count("  map_") == 2  # atan of the gain, and exp
+    assert text.count(" / v") == 1
+
+
+def test_integer_powers_wrap(device):
+    nest = NestBuilder(1, 8, 9)
+    base = nest.load("r", DType.INT64, np.array([0, 1, -1, 2, -3, 7, 2**40 + 1, -(2**63)]))
+    exponent = nest.load("c", DType.INT64, np.array([0, 1, 2, 5, 63, 64, 10**15 + 1, -1, -2]))
+    nest.store(nest.apply("power_integer({0}, {1})", base, exponent))
+    nest.sample().check(nest.sample().run(device))

@@ -22,6 +22,15 @@ def test_products_of_all_edge_sizes(device, dtype, transposed):
         sample.check(sample.run(device))
 
 
+@pytest.mark.parametrize("blas", [False, True])
+def test_large_products_by_either_routine(blas):
+    device = CpuDevice(2)
+    device.blas_is_faster = blas
+    for transposed in ("", "ab", "c"):
+        sample = product_sample(F32, 211, 300, 270, transposed)
+        sample.check(sample.run(device))
+
+
 @pytest.mark.parametrize("shared_b", [False, True])
 @pytest.mark.parametrize("dtype", [F32, DType.COMPLEX64], ids=str)
 def test_batches_of_products(device, dtype, shared_b):

@@ -45,7 +45,7 @@ class Sample:
             if exact.dtype.kind in "fc":
                 scale = np.abs(exact[np.isfinite(exact)]).max(initial=0)
                 unit = float(ml_dtypes.finfo(wanted.dtype).eps)
-                tolerance = scale * unit * (2 if wanted.itemsize == 2 else eps)
+                tolerance = scale * unit * (min(eps, 2) if wanted.itemsize == 2 else eps)
             if tolerance:
                 np.testing.assert_allclose(widen(found), exact, 0, tolerance, err_msg=f"argument {position}")
             else:
@@ -212,7 +212,15 @@ def conversions(source):
 
 def nest_samples():
     """Name -> sample. Check those named "convert..." with eps=0."""
-    shapes = [(1, 1, 1), (1, 1, 70_001), (1, 300, 1), (2, 700, 3), (70, 5, 128), (1, 130, 1000), (2, 3, 9000)]
+    shapes = [
+        (1, 1, 1),
+        (1, 1, 70_001),
+        (1, 300, 1),
+        (2, 2100, 3),
+        (70, 5, 128),
+        (1, 130, 1000),
+        (2, 3, 9000),
+    ]
     nests = {
         f"{make.__name__}-{'x'.join(map(str, sizes))}": make(*sizes)
         for make in (scale_with_gradients, softmax_with_gradient, element_wise)

@@ -16,13 +16,21 @@ FUNCTIONS = {
         for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sqrt"]
     },
     **{f"a{name}": getattr(np, f"arc{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
-    **{"erf": special.erf, "erfc": special.erfc, "bessel_i0e": special.i0e, "bessel_i1e": special.i1e},
+    **{
+        "erf": special.erf,
+        "erfc": special.erfc,
+        "bessel_i0e": special.i0e,
+        "bessel_i1e": lambda x: np.copysign(special.i1e(x), x),
+    },
     **{"fabs": np.abs, "cexp": np.exp, "cabs": np.abs, "conj": np.conj},
 }
 TEMPLATES = {
     **{name + "{f}({0})": function for name, function in FUNCTIONS.items()},
     "pow{f}({0}, {1})": np.power,
     "atan2{f}({0}, {1})": np.arctan2,
+    "power_integer({0}, {1})": np.vectorize(
+        lambda base, exponent: _power(int(base), int(exponent)), [np.int64]
+    ),
     "{0} + {1}": np.add,
     "{0} - {1}": np.subtract,
     "{0} * {1}": np.multiply,
@@ -34,6 +42,12 @@ TEMPLATES = {
     "({T})(({U}){0} * ({U}){1})": np.multiply,
 }
 COMBINERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _power(base, exponent):
+    if exponent < 0:
+        return base**-exponent if abs(base) == 1 else 0
+    return (pow(base, exponent, 2**64) + 2**63) % 2**64 - 2**63
 
 
 def interpret(kernel, arguments):
@@ -99,6 +113,8 @@ def _nest(nest, arguments):
             case Reduce(operand, combiner, along):
                 axis, length = (1, nest.rows) if along == "rows" else (2, nest.columns)
                 terms = widen(values[operand])
+                if terms.dtype.kind == "f":  # NumPy adds rows one after another.
+                    terms = terms.astype(np.longdouble)
                 terms = np.broadcast_to(terms, (*terms.shape[:axis], length, *terms.shape[axis + 1 :]))
                 result = COMBINERS[combiner].reduce(terms, axis, keepdims=True).astype(values[operand].dtype)
         values.append(result)
