@@ -1,0 +1,79 @@
+"""The `shardlab` command. Each subcommand imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from shardlab.cli.planning import plan
+from shardlab.cli.running import grad, run
+from shardlab.cli.terminal import print_error
+from shardlab.schema.errors import ShardlabError
+
+REFUSED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+"""Exit statuses. The last two are what a shell gives for SIGINT and SIGPIPE."""
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    """Every rank raises these alike, so the root alone prints them."""
+    from shardlab.engine.runtime.world import is_root
+
+    try:
+        yield
+    except ShardlabError as error:
+        if is_root():
+            print_error(error)
+        sys.exit(REFUSED)
+
+
+@contextmanager
+def _guarded() -> Iterator[None]:
+    """Goes around every subcommand, and turns what is no fault of shardlab's into an exit status."""
+    from shardlab.engine.runtime.world import job
+
+    try:
+        with _refusals(), job(), _refusals():
+            try:
+                yield
+            finally:
+                sys.stdout.flush()
+    except MemoryError:
+        print_error(ShardlabError("ran out of memory", hint="`shardlab plan` shows what a spec needs"))
+        sys.exit(REFUSED)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(PIPE_CLOSED)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Start with: shardlab grad matmul_exp",
+)
+@click.version_option(package_name="shardlab", message="shardlab %(version)s")
+def main() -> None:
+    """Compile a sharded network from YAML to native code, run it, and check the plan."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+for command in (run, grad, plan):
+    assert command.callback
+    command.callback = _guarded()(command.callback)
+    main.add_command(command)

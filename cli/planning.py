@@ -1,0 +1,78 @@
+"""`plan`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from shardlab.cli.options import FILE, format_flag, load_flags, overrides, spec_flags, text
+from shardlab.cli.terminal import print_json, progress
+from shardlab.models import locate
+from shardlab.schema.errors import ShardlabError, quoted, suggest
+
+
+@click.command()
+@click.argument("spec")
+@spec_flags
+@load_flags
+@click.option("--forward", is_flag=True, help="Plan the forward pass alone.")
+@click.option(
+    "--draw",
+    "drawn",
+    metavar="TENSOR",
+    type=text,
+    multiple=True,
+    help="Draw which ranks hold each block of an input, a param or a layer. Repeatable.",
+)
+@click.option("--write", metavar="FILE", type=FILE, help="Save a spec whose mesh and pins give this plan.")
+@format_flag()
+def plan(
+    spec: str,
+    device: str | None,
+    mode: str | None,
+    sets: Sequence[str],
+    case: str | None,
+    loads: Sequence[Path],
+    partial_load: bool,
+    forward: bool,
+    drawn: Sequence[str],
+    write: Path | None,
+    form: str,
+) -> None:
+    """Show layouts, collectives, memory and time, running nothing.
+
+    SPEC is a YAML file, or a name from `shardlab models`. The status is 1 if the plan misses a budget in
+    the spec's `expect`.
+    """
+    from shardlab.engine import api
+    from shardlab.engine.runtime.loading import supply
+    from shardlab.engine.runtime.world import is_root
+    from shardlab.schema.source import read
+
+    source, flags = read(locate(spec)), overrides(device, mode, sets)
+    with progress("Planning", is_root()):
+        found = api.plan(source.resolve(flags, case), grad=not forward)
+    # Only the files' headers are read, to refuse what `run` would.
+    warnings = found.warnings + (supply(found.network, {}, loads, partial_load).warnings if loads else [])
+    for name in drawn:
+        if name not in found.tensors:
+            message = f"cannot draw {quoted(name)}: it is not an input, a param or a layer"
+            raise ShardlabError(message, hint=suggest(name, found.tensors))
+
+    if is_root() and write:
+        from shardlab.engine.saving import write_plan
+
+        write_plan(source, flags, case, found, write)
+    if is_root() and form == "json":
+        from shardlab.cli.document import of_plan
+
+        print_json(of_plan(found, warnings))
+    elif is_root():
+        from shardlab.cli.report import print_plan
+
+        print_plan(found, warnings, drawn, write)
+    if found.missed_budgets():
+        sys.exit(1)

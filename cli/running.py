@@ -1,0 +1,170 @@
+"""`run` and `grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardlab.cli.options import FILE, format_flag, load_flags, overrides, spec_flags, stacked, text
+from shardlab.cli.terminal import print_json, progress
+from shardlab.models import locate
+from shardlab.schema.errors import ShardlabError, quoted
+
+if TYPE_CHECKING:
+    from shardlab.engine.graph import Node
+    from shardlab.engine.runtime.program import Program
+    from shardlab.schema.source import Override
+    from shardlab.schema.spec import Grad
+
+_run_flags = stacked(
+    click.argument("spec"),
+    spec_flags,
+    load_flags,
+    click.option(
+        "--save",
+        metavar="FILE",
+        type=FILE,
+        help="Write the results to an .npz or .safetensors file, under keys such as out and grad.x.",
+    ),
+    click.option("--save-inputs", metavar="FILE", type=FILE, help="Write the inputs and params likewise."),
+    click.option(
+        "--repeat",
+        metavar="N",
+        type=click.IntRange(min=1),
+        help="Time N steps, after one to warm up. By default, as many as take 0.2 s.",
+    ),
+    click.option("--profile", is_flag=True, help="Time each kernel."),
+    format_flag(),
+)
+
+
+@click.command()
+@_run_flags
+def run(**flags: Any) -> None:
+    """Run a spec forward, and report its outputs and time.
+
+    SPEC is a YAML file, or a name from `shardlab models`.
+    """
+    _execute(False, **flags)
+
+
+@click.command()
+@_run_flags
+@click.option(
+    "--wrt", metavar="NAME", type=text, multiple=True, help="Differentiate only by this tensor. Repeatable."
+)
+@click.option(
+    "--no-grad", metavar="NAME", type=text, multiple=True, help="Leave out this gradient too. Repeatable."
+)
+def grad(**flags: Any) -> None:
+    """Run a spec forward and backward, and report its gradients too.
+
+    SPEC is a YAML file, or a name from `shardlab models`.
+    """
+    _execute(True, **flags)
+
+
+def _grad_overrides(written: Grad, wrt: Sequence[str], no_grad: Sequence[str]) -> list[Override]:
+    """`--wrt` replaces the spec's choice, and wins over its `no_grad`; `--no-grad` adds to that."""
+    from shardlab.schema.source import Override
+
+    def origin(flag: str, names: Sequence[str]) -> str:
+        return " ".join(f"{flag} {name}" for name in names)
+
+    excluded = [*(name for name in written.no_grad if name not in wrt), *no_grad]
+    flags = [Override("grad.no_grad", excluded, origin("--no-grad", no_grad) or origin("--wrt", wrt))]
+    return [*flags, Override("grad.wrt", list(wrt), origin("--wrt", wrt))] if wrt else flags
+
+
+def _saved_nodes(program: Program, path: Path, roles: Sequence[str]) -> dict[str, Node]:
+    """The tensors that go into a file, once the root has found that it can write them."""
+    from shardlab.engine.data.files import check_savable
+    from shardlab.engine.runtime.measuring import saved_key
+
+    nodes: dict[str, Node] = {}
+    for port, node in program.ports(*roles):
+        if (key := saved_key(port)) in nodes:
+            message = f"cannot write {path}: an output and a gradient would both have the key {quoted(key)}"
+            raise ShardlabError(message, hint="rename the output")
+        nodes[key] = node
+    with program.communicator.together():
+        if program.communicator.is_root:
+            check_savable(path, {key: node.dtype for key, node in nodes.items()})
+    return nodes
+
+
+def _save(program: Program, path: Path, nodes: dict[str, Node]) -> None:
+    from shardlab.engine.data.files import save_tensors
+
+    arrays = {key: program.whole(node) for key, node in nodes.items()}
+    with program.communicator.together():
+        if program.communicator.is_root:
+            save_tensors(path, arrays)
+
+
+def _targets(save: Path | None, save_inputs: Path | None) -> dict[Path, tuple[str, ...]]:
+    """Each file to write, with the roles of its tensors. What needs no compiling is refused here."""
+    from shardlab.engine.data.files import check_savable
+    from shardlab.engine.runtime.world import launched
+
+    if save and save_inputs and save.resolve() == save_inputs.resolve():
+        raise ShardlabError(f"--save and --save-inputs both name {save}", hint="give each a file of its own")
+    asked = ((save_inputs, ("input", "param")), (save, ("output", "grad")))
+    targets: dict[Path, tuple[str, ...]] = {path: roles for path, roles in asked if path}
+    # Real ranks may see different disks, and cannot yet tell each other of an error.
+    for path in () if launched() else targets:
+        check_savable(path, {})
+    return targets
+
+
+def _execute(
+    backward: bool,
+    *,
+    spec: str,
+    device: str | None,
+    mode: str | None,
+    sets: Sequence[str],
+    case: str | None,
+    loads: Sequence[Path],
+    partial_load: bool,
+    save: Path | None,
+    save_inputs: Path | None,
+    repeat: int | None,
+    profile: bool,
+    form: str,
+    wrt: Sequence[str] = (),
+    no_grad: Sequence[str] = (),
+) -> None:
+    from shardlab.engine.api import compile
+    from shardlab.engine.runtime.measuring import measure
+    from shardlab.engine.runtime.world import is_root
+    from shardlab.schema.source import read
+
+    source, flags = read(locate(spec)), overrides(device, mode, sets)
+    resolved = source.resolve(flags, case)
+    if wrt or no_grad:
+        resolved = source.resolve([*flags, *_grad_overrides(resolved.grad, wrt, no_grad)], case)
+    targets = _targets(save, save_inputs)
+
+    with progress("Compiling", is_root()) as told:
+        program = compile(resolved, backward, progress=told)
+    files = {path: _saved_nodes(program, path, roles) for path, roles in targets.items()}
+    with progress("Loading", is_root()):
+        program.load(files=loads, partial=partial_load)
+    with progress("Running", is_root()) as told:
+        measured = measure(program, repeat, profile, told)
+    for path, nodes in files.items():
+        with progress(f"Saving {path}", is_root()):
+            _save(program, path, nodes)
+
+    if is_root() and form == "json":
+        from shardlab.cli.document import of_run
+
+        print_json(of_run(program, measured))
+    elif is_root():
+        from shardlab.cli.report import print_run
+
+        print_run(program, measured, {path: len(nodes) for path, nodes in files.items()})

@@ -1,0 +1,209 @@
+"""Measures a program: its step time, each kernel's time, and what its results hold.
+
+Under MPI, every process must make the same calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+from shardlab.engine.graph import Node, Port
+from shardlab.engine.lower.schedule import Step
+from shardlab.engine.runtime.loading import listed
+from shardlab.engine.runtime.program import Program
+from shardlab.engine.shard.partition import Reshard
+from shardlab.kernels.device import Progress
+from shardlab.kernels.nest import Nest
+from shardlab.kernels.routines import Attention, Product
+from shardlab.schema.dtypes import DType, Kind, Number
+
+ENOUGH_S = 0.2
+"""How long steps are timed for, when no count is given."""
+MOST_RUNS = 1000
+MOST_PROFILES = 15
+CHUNK = 1 << 16
+"""Elements that the statistics look at in one go."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float
+    min: float
+    max: float
+    runs: int
+    communication_s: float | None
+    """The median of a step's time in collectives. None where they are part of the generated code."""
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """One kernel or move of the first rank."""
+
+    kind: str
+    layers: tuple[str, ...]
+    backward: bool
+    seconds: float
+    bytes: int
+    flops: int
+    """Counted for products and attention only: the rest is bound by memory."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """`min`, `mean` and `max` are over the finite elements, if any, and of magnitudes if they are complex."""
+
+    min: float | None = None
+    mean: float | None = None
+    max: float | None = None
+    finite: int = 0
+    non_finite: int = 0
+    value: Number | None = None
+    """Of a 0-d tensor."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    timing: Timing
+    statistics: dict[Port, Statistics]
+    profile: list[Profiled] | None
+    warnings: list[str]
+
+
+def measure(program: Program, repeat: int | None, profiled: bool, progress: Progress) -> Measured:
+    timing = time_steps(program, repeat, progress)
+    found = statistics(program)
+    rows = profile(program, timing.median) if profiled else None
+    return Measured(timing, found, rows, [*program.warnings, *_non_finite_warnings(found)])
+
+
+def _timed_steps(program: Program, count: int, progress: Progress) -> list[tuple[float, float]]:
+    """Each step's seconds, in all and in collectives, on the process that took longest over it."""
+    times = []
+    for done in range(count):
+        start = perf_counter()
+        program.step()
+        times.append((perf_counter() - start, program.runner.communication_s))
+        progress(done + 1, count)
+    return [max(step) for step in zip(*program.communicator.gather(times), strict=True)]
+
+
+def time_steps(program: Program, repeat: int | None, progress: Progress) -> Timing:
+    """The first step touches fresh pages and starts threads, so it counts only if it is the only one."""
+    times = _timed_steps(program, 1, lambda done, total: None)
+    if repeat:
+        times = _timed_steps(program, repeat, progress)
+    elif times[0][0] < ENOUGH_S:
+        times = []
+        while (spent := sum(seconds for seconds, _ in times)) < ENOUGH_S and len(times) < MOST_RUNS:
+            fitting = int((ENOUGH_S - spent) / spent * len(times)) if times else 0
+            batch = min(fitting, 4 * len(times), MOST_RUNS - len(times))
+            times += _timed_steps(program, max(batch, 1), lambda done, total: None)
+    steps, moves = zip(*times, strict=True)
+    return Timing(median(steps), min(steps), max(steps), len(steps), median(moves) or None)
+
+
+def _flops(kernel: object) -> int:
+    if isinstance(kernel, Product):
+        return 2 * prod(kernel.batch) * kernel.m * kernel.n * kernel.k
+    if not isinstance(kernel, Attention):
+        return 0
+    scores = prod(kernel.batch) * kernel.group * kernel.queries * kernel.keys // (1 + kernel.causal)
+    # The backward pass makes the scores again, and then four more products.
+    depths = (3, 2) if kernel.backward else (1, 1)
+    return 2 * scores * (depths[0] * kernel.depth + depths[1] * kernel.value_depth)
+
+
+def _bytes(step: Step) -> int:
+    action = step.action
+    if isinstance(action, Reshard):
+        return action.move.nbytes
+    total = 0
+    for view in step.reads + step.writes:
+        elements = prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
+        if isinstance(action, Nest):  # A lookup reads only some rows of its table.
+            elements = min(elements, action.batches * action.rows * action.columns)
+        total += elements * view.dtype.itemsize
+    return total
+
+
+def _profiled(step: Step, seconds: float) -> Profiled:
+    action, last = step.action, step.nodes[-1]
+    layers = tuple(dict.fromkeys(node.scope.layer.name for node in step.nodes))
+    kind: str
+    if isinstance(action, Reshard):
+        kind, layers = action.move.kind, (action.layer.name,)
+    elif action is None:
+        kind = last.op.name
+    else:
+        kind = "loops" if isinstance(action, Nest) else type(action).__name__.lower()
+    return Profiled(kind, layers, last.backward, seconds, _bytes(step), _flops(action))
+
+
+def profile(program: Program, step_s: float) -> list[Profiled]:
+    """Each kernel's median time, over as many steps as are soon done."""
+    runs = max(1, min(MOST_PROFILES, int(ENOUGH_S / step_s)))
+    rounds = [program.runner.profile() for _ in range(runs)]
+    return [
+        _profiled(timed[0].step, median(each.seconds for each in timed))
+        for timed in zip(*rounds, strict=True)
+    ]
+
+
+def _merged(parts: Sequence[Statistics]) -> Statistics:
+    finite, non_finite = sum(part.finite for part in parts), sum(part.non_finite for part in parts)
+    value = next((part.value for part in parts if part.value is not None), None)
+    if not finite:
+        return Statistics(non_finite=non_finite, value=value)
+    low = min(part.min for part in parts if part.min is not None)
+    high = max(part.max for part in parts if part.max is not None)
+    mean = sum(part.mean * (part.finite / finite) for part in parts if part.mean is not None)
+    return Statistics(low, float(min(max(mean, low), high)), high, finite, non_finite, value)
+
+
+def _chunk_statistics(block: np.ndarray, dtype: DType) -> Iterator[Statistics]:
+    if not block.ndim:
+        yield Statistics(value=block.item())
+    working = {Kind.BOOL: DType.UINT8, Kind.COMPLEX: DType.COMPLEX128}.get(dtype.kind, dtype.computed_as)
+    # Finite float64 values can overflow a float64 sum.
+    total = np.longdouble if dtype.part is DType.FLOAT64 else np.float64
+    for chunk in np.nditer(
+        block, ["external_loop", "buffered", "zerosize_ok"], op_dtypes=working.numpy, buffersize=CHUNK
+    ):
+        values = np.asarray(chunk)
+        finite = np.isfinite(values)
+        kept = values if finite.all() else values[finite]
+        if dtype.kind is Kind.COMPLEX:
+            kept = np.minimum(np.abs(kept), np.finfo(np.float64).max)
+        yield Statistics(non_finite=values.size - kept.size)
+        if kept.size:
+            yield Statistics(kept.min().item(), float(kept.mean(dtype=total)), kept.max().item(), kept.size)
+
+
+def _own_statistics(program: Program, node: Node) -> Statistics:
+    blocks = (program.block(rank, node) for rank in program.owners(node) if rank in program.programs)
+    with np.errstate(all="ignore"):
+        return _merged([part for block in blocks for part in _chunk_statistics(block, node.dtype)])
+
+
+def statistics(program: Program) -> dict[Port, Statistics]:
+    """Of the last step's outputs and gradients. Blocks stay on their ranks; only their summaries move."""
+    own = {port: _own_statistics(program, node) for port, node in program.ports("output", "grad")}
+    everyone = program.communicator.gather(own)
+    return {port: _merged([process[port] for process in everyone]) for port in own}
+
+
+def _non_finite_warnings(found: dict[Port, Statistics]) -> list[str]:
+    names = [saved_key(port) for port, each in found.items() if each.non_finite]
+    hint = "`shardlab check` names the layer where it starts"
+    return [f"NaN or overflow in {listed(names)}; {hint}"] if names else []
+
+
+def saved_key(port: Port) -> str:
+    """What a tensor is called in a saved file."""
+    return f"grad.{port.name}" if port.role == "grad" else port.name
