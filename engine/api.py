@@ -11,8 +11,9 @@ from shardlab.engine.network import Network
 from shardlab.engine.ops.scope import Target
 from shardlab.engine.pipeline import Partitioned, collector_paused
 from shardlab.engine.planning import Plan
+from shardlab.engine.runtime import world
 from shardlab.engine.runtime.communicator import Communicator
-from shardlab.engine.runtime.launch import launch, played
+from shardlab.engine.runtime.launch import launch
 from shardlab.engine.runtime.machine import Processor, find_processor
 from shardlab.engine.runtime.program import Program
 from shardlab.engine.shard.placement import Placed, place
@@ -24,7 +25,7 @@ from shardlab.schema.spec import Context, Spec
 
 
 def load(spec: str | Path, case: str | None = None, overrides: Mapping[str, Any] | None = None) -> Spec:
-    """Reads a spec from a path, or a shipped model by name. `overrides` are paths and values, as `--set` takes."""
+    """Reads a spec from a path, or a shipped model by name, with overrides as `--set` takes them."""
     flags = [Override(path, value, f"{path}={value}") for path, value in (overrides or {}).items()]
     return read(locate(spec)).resolve(flags, case)
 
@@ -34,19 +35,19 @@ def target_of(context: Context, compiled: bool) -> Target:
 
 
 @collector_paused()
-def trace_and_place(spec: Spec) -> tuple[Network, Placed]:
+def trace_and_place(spec: Spec, grad: bool = True) -> tuple[Network, Placed]:
     network = trace(spec)
     placed = place(network)
     if spec.context.parallel_mode == "auto_parallel":
         from shardlab.engine.search import search
 
-        placed = search(network, placed, target_of(spec.context, spec.context.mode == "graph"))
+        placed = search(network, placed, target_of(spec.context, spec.context.mode == "graph"), grad)
     return network, placed
 
 
 def plan(spec: Spec, grad: bool = True) -> Plan:
     """Layouts, collectives, memory and predicted time, with nothing allocated or run."""
-    network, placed = trace_and_place(spec)
+    network, placed = trace_and_place(spec, grad)
     target = target_of(spec.context, spec.context.mode == "graph")
     partitioned = Partitioned.of(network, placed.mesh, placed.placement, target, grad)
     return Plan(partitioned, partitioned.program(0), placed.warnings)
@@ -62,8 +63,8 @@ def compile(
 ) -> Program:
     """A program that runs the spec forward or, with `grad`, forward and backward."""
     started = perf_counter()
-    network, placed = trace_and_place(spec)
-    communicator = communicator or played(placed.mesh.ranks)
+    network, placed = trace_and_place(spec, grad)
+    communicator = communicator or world.communicator(placed.mesh.ranks)
     with communicator.together():
         processor = Processor(device, device.xp) if device else find_processor(spec.context, communicator)
     target = target_of(spec.context, compiled=processor.device is not None)

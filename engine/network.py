@@ -82,6 +82,8 @@ class Layer:
     results: tuple[Value, ...] = ()
     strategy: tuple[Strategy, Site] | None = None
     """As written. An input's or a pin's is its one layout."""
+    pinnable: bool = False
+    """Whether its name is a path under which `pins` can give it a strategy."""
     port: Port | None = None
     """Set on the layer that stands for an input or a param."""
     recompute: list[Layer] | None = None

@@ -15,9 +15,8 @@ from shardlab.engine.lower.schedule import Schedule, unfused
 from shardlab.engine.lower.simplify import simplify
 from shardlab.engine.network import Network
 from shardlab.engine.ops.scope import Target
-from shardlab.engine.shard.layout import Mesh
+from shardlab.engine.shard.layout import Mesh, Placement
 from shardlab.engine.shard.partition import Sharded, partition
-from shardlab.engine.shard.propagate import Placement
 
 
 @contextmanager

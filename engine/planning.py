@@ -66,13 +66,12 @@ def _reason(reshard: Reshard, mesh: Mesh) -> str:
 
 
 class Plan:
-    def __init__(self, partitioned: Partitioned, largest: RankProgram, warnings: Sequence[str] = ()) -> None:
-        """`largest` is rank 0's program: no rank has larger blocks."""
+    def __init__(
+        self, partitioned: Partitioned, largest: RankProgram | None = None, warnings: Sequence[str] = ()
+    ) -> None:
+        """`largest` is rank 0's program, if that is already made: no rank has larger blocks."""
         self.partitioned, self.network, self.mesh = partitioned, partitioned.network, partitioned.mesh
-        self.grad = partitioned.grad
-        self.memory: Memory = largest.memory
-        self.peak_bytes = largest.memory.nbytes
-        self.kernels = len(largest.schedule.kernels)
+        self.grad, self._largest = partitioned.grad, largest
         self._prices = Seconds(self.network.spec.context.machine, self.mesh)
         self._active = differentiated(self.network) if self.grad else set()
         self._notes = list(warnings)
@@ -82,6 +81,22 @@ class Plan:
         self.collectives = [self._collective(node) for node in moves]
         self.comm_bytes = sum(collective.bytes for collective in self.collectives)
         self.predicted_comm_s = sum(collective.predicted_s for collective in self.collectives)
+
+    @cached_property
+    def program(self) -> RankProgram:
+        return self._largest or self.partitioned.program(0)
+
+    @property
+    def memory(self) -> Memory:
+        return self.program.memory
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.memory.nbytes
+
+    @property
+    def kernels(self) -> int:
+        return len(self.program.schedule.kernels)
 
     def _collective(self, node: Node) -> Collective:
         reshard: Reshard = node.arg

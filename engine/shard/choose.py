@@ -8,14 +8,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+from shardlab.engine.autodiff import expand_layer, pull_back
+from shardlab.engine.graph import Graph, Labels, Node
 from shardlab.engine.network import Layer, Network, Value
+from shardlab.engine.ops.primitives import INPUT, MOVE
 from shardlab.engine.ops.record import Space
+from shardlab.engine.ops.scope import Scope, Target
 from shardlab.engine.shard.follow import Decided
 from shardlab.engine.shard.layout import Cuts, Layout, as_set, clash
+from shardlab.engine.shard.partition import partition
 from shardlab.engine.shard.prices import Prices, local_bytes
-from shardlab.engine.shard.reshard import route
+from shardlab.engine.shard.reshard import Move, route
 
 MOST_UNDECIDED = 24
 """States that differ in more values than this are cut down to the best, which keeps the search linear."""
@@ -59,10 +65,25 @@ def _cotangent_layout(space: Space, cuts: Cuts, position: int) -> Layout:
     return Layout.of(cuts, labels, [f for f in cuts if f not in labels and f not in repeated])
 
 
+@lru_cache(maxsize=1 << 12)
+def _inner_moves(layer: Layer, decided: Decided, backward: bool, ranks: int) -> tuple[Move, ...]:
+    """The statistics that a layer exchanges, found by partitioning it on its own."""
+    cuts, graph = dict(decided), Graph()
+    scope = Scope(graph, layer, cuts, Target())
+
+    def given(value: Value, labels: Labels) -> Node | None:
+        return scope.add(INPUT, (), labels, value.dtype) if value.number is None else None
+
+    expansion = expand_layer(scope, list(map(given, layer.operands, layer.space.operands)))
+    if backward:
+        pull_back(expansion, list(map(given, layer.results, layer.space.results)))
+    return tuple(node.arg.move for node in partition(graph, {layer: cuts}, ranks).nodes if node.op is MOVE)
+
+
 class Chooser:
-    def __init__(self, network: Network, ranks: int, prices: Prices) -> None:
+    def __init__(self, network: Network, ranks: int, prices: Prices, grad: bool = True) -> None:
         self.network, self.ranks, self.prices = network, ranks, prices
-        self.active = differentiated(network)
+        self.active = differentiated(network) if grad else set()
         self.outputs = set(network.outputs.values())
         self.uses = Counter(x for layer in network.layers for x in layer.operands)
         self._steps: dict[tuple, tuple[float, tuple[Holding | None, ...]]] = {}
@@ -108,7 +129,7 @@ class Chooser:
         self, layer: Layer, decided: Decided, holdings: Sequence[Holding | None]
     ) -> tuple[float, tuple[Holding | None, ...]]:
         """The price of placing a layer so, and how its operands and then its results are held after."""
-        space, cuts, result = layer.space, dict(decided), layer.results[0]
+        space, cuts = layer.space, dict(decided)
         active = any(value in self.active for value in layer.results)
         price = self.prices.of_layer(layer, cuts, active)
         passed = self._passes_pending(layer, cuts, holdings)
@@ -119,13 +140,8 @@ class Chooser:
                     x, after[x], _cotangent_layout(space, cuts, position), bool(passed)
                 )
                 price += used
-        for label, labels in space.statistics.items():
-            if label in cuts:
-                statistic, row = (
-                    Value("", space.shape(labels), result.dtype.computed_as),
-                    Layout.of(cuts, labels, [label]),
-                )
-                price += (2 + active) * self._price(statistic, row, row.settled)
+        if any(label in cuts for label in space.statistics):
+            price += self.prices.of_moves(_inner_moves(layer, decided, active, self.ranks))
         for value, labels in zip(layer.results, space.results, strict=True):
             layout = Layout.of(cuts, labels, space.summed)
             layout = layout._replace(pending=as_set(layout.pending + (passed.pending if passed else ())))

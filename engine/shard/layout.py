@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from shardlab.engine.data.sources import Box
 from shardlab.engine.graph import Labels, Shape
+from shardlab.engine.network import Layer
 from shardlab.kernels.nest import Combiner
 
 
@@ -135,6 +137,9 @@ Cuts = Mapping[str, Cut]
 """A layer's placement: the cuts of those of its factors that have any."""
 
 
+Placement = Mapping[Layer, Cuts]
+
+
 class Layout(NamedTuple):
     cuts: tuple[Cut, ...]
     pending: Digits = ()
@@ -172,6 +177,12 @@ class Mesh(NamedTuple):
             stride //= size
             axes[name] = Digit(size, stride)
         return cls(ranks, axes)
+
+    @classmethod
+    def holding(cls, ranks: int, digits: Iterable[Digit]) -> Mesh:
+        """The mesh of fewest axes that spells these digits, or as many of them as one mesh can."""
+        axes = refined((Digit(ranks, 1),), digits)
+        return cls(ranks, dict(zip(ascii_lowercase, axes, strict=False)))
 
     def crossed(self, digits: Digits) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.size > 1 and clash([axis], digits)]

@@ -15,9 +15,9 @@ from shardlab.engine.graph import Graph, Guard, Mark, Node
 from shardlab.engine.network import Layer
 from shardlab.engine.ops import primitives as p
 from shardlab.engine.ops.pointwise import PRIMITIVES
-from shardlab.engine.shard.layout import WHOLE, Layout, as_set, clash
-from shardlab.engine.shard.propagate import Placement
+from shardlab.engine.shard.layout import WHOLE, Layout, Placement, as_set, clash
 from shardlab.engine.shard.reshard import Move, cost, route
+from shardlab.schema.dtypes import DType
 
 
 class Reshard(NamedTuple):
@@ -80,12 +80,24 @@ def _worth_waiting(graph: Graph) -> set[Node]:
     return waiting
 
 
+def _sync_dtypes(graph: Graph) -> dict[Node, DType]:
+    """For the gradients that are only moved and collected before they are widened, the wider dtype."""
+    dtypes: dict[Node, DType] = {}
+    for node in reversed(graph.nodes):
+        if node.op is p.SYNC_CAST:
+            dtypes[node] = node.dtype
+        if node in dtypes and node.op in (p.SYNC_CAST, p.ENTER, p.COLLECT, p.PIN, p.ARRANGE, p.RESHAPE):
+            dtypes.update(dict.fromkeys(node.inputs, dtypes[node]))
+    return dtypes
+
+
 class _Partitioner:
     def __init__(self, graph: Graph, placement: Placement, ranks: int) -> None:
         self.placement, self.ranks = placement, ranks
         self.result = Sharded()
         self.waiting = _worth_waiting(graph) if ranks > 1 else set()
         self.widening = {node.inputs[0] for node in graph.nodes if node.op is p.SYNC_CAST} & self.waiting
+        self.sync_dtypes = _sync_dtypes(graph) if self.widening else {}
         self.subjects = _subjects(graph)
         self.versions: dict[Node, list[Version]] = {}
         self.terms: dict[Node, list[Version]] = {}
@@ -115,17 +127,24 @@ class _Partitioner:
         routes = [(route(shape, itemsize, each.layout, target, self.ranks), each) for each in versions]
         moves, version = min(routes, key=lambda option: cost(option[0]))
         owner, name = self.owed_by.get(version.node, (user.scope.layer, None))
-        subject = subject or name
+        tensor, holds = subject or name or (owner.name, "statistic")
+        dtype = version.node.dtype
         for move in moves:
-            layer = owner if move.source.pending else user.scope.layer
-            tensor, holds = subject or (layer.name, "statistic")
-            reshard = Reshard(move, tensor, layer, holds)
-            source = version.node
-            moved = Node(
-                p.MOVE, (source,), shape, source.dtype, reshard, user.labels, user.scope, user.backward
-            )
-            versions.append(version := self.emit(moved, move.target))
+            wide = self.sync_dtypes.get(user, dtype) if move.source.pending else dtype
+            move = move._replace(nbytes=move.nbytes * wide.itemsize // itemsize)
+            reshard = Reshard(move, tensor, owner if move.source.pending else user.scope.layer, holds)
+            source = self.cast(version, wide).node
+            moved = Node(p.MOVE, (source,), shape, wide, reshard, user.labels, user.scope, user.backward)
+            versions.append(version := self.cast(self.emit(moved, move.target), dtype))
         return version
+
+    def cast(self, version: Version, dtype: DType) -> Version:
+        x = version.node
+        if x.dtype is dtype:
+            return version
+        return self.emit(
+            Node(p.CAST, (x,), x.shape, dtype, None, x.labels, x.scope, x.backward), version.layout
+        )
 
     def fetch(self, x: Node, target: Layout, user: Node) -> Version:
         return self.reshard(self.versions[x], target, user, self.subjects.get(x))
@@ -179,7 +198,8 @@ class _Partitioner:
         terms = [(x, version) for x, version in zip(node.inputs, held, strict=True) if x.op is not p.CONSTANT]
         if terms and terms[0][1].layout.pending:
             first = terms[0][1].layout
-            if all(x in self.waiting and each.layout[1:] == (first.pending, "sum") for x, each in terms):
+            alike = all(x in self.waiting and each.layout[1:] == (first.pending, "sum") for x, each in terms)
+            if alike and (node.op is p.SYNC_CAST or not clash(first.pending, self.layout_of(node).digits)):
                 return held, first
         return [self.fetch(x, self.layout_of(x), node) for x in node.inputs], None
 

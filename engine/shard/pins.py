@@ -6,7 +6,7 @@ from math import prod
 
 from shardlab.engine.network import Layer, Network, Site
 from shardlab.engine.shard.follow import Decided, close_tie
-from shardlab.engine.shard.layout import WHOLE, Cut, Digit, Mesh, count
+from shardlab.engine.shard.layout import WHOLE, Cut, Cuts, Digit, Layout, Mesh, count
 from shardlab.schema.errors import quoted, suggest
 from shardlab.schema.spec import Strategy
 
@@ -114,3 +114,15 @@ def data_parallel_pins(network: Network, mesh: Mesh) -> dict[Layer, Decided]:
                 cuts["d0"] = Cut.of([Digit(mesh.ranks, 1)], layer.space.sizes["d0"])
             pins[layer] = tuple(sorted(cuts.items()))
     return pins
+
+
+def spell_strategy(layer: Layer, cuts: Cuts, mesh: Mesh) -> Strategy | None:
+    """The strategy that reads back as these cuts; None if the mesh's axes cannot say them."""
+    strategy = []
+    for labels in layer.space.operands or layer.space.results:
+        layout = Layout.of(cuts, labels)
+        names = [mesh.spell(cut.digits) for cut in layout.cuts]
+        if None in names or (not layer.space.tie and any(cut.unit > 1 for cut in layout.cuts)):
+            return None
+        strategy.append(tuple(axes or 1 for axes in names))
+    return tuple(strategy)

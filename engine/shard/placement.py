@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from shardlab.engine.network import Layer, Network
 from shardlab.engine.shard.follow import Decided
-from shardlab.engine.shard.layout import Mesh
+from shardlab.engine.shard.layout import Mesh, Placement
 from shardlab.engine.shard.pins import data_parallel_pins, read_pins
-from shardlab.engine.shard.propagate import Placement, propagate
+from shardlab.engine.shard.propagate import propagate
 
 
 @dataclass(frozen=True)

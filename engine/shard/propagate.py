@@ -11,14 +11,13 @@ from shardlab.engine.network import Layer, Network, Value
 from shardlab.engine.ops.record import Space
 from shardlab.engine.shard.choose import Chooser
 from shardlab.engine.shard.follow import Decided, Wish, closed, follow, wish_of
-from shardlab.engine.shard.layout import WHOLE, Cuts, Layout
+from shardlab.engine.shard.layout import WHOLE, Layout, Placement
 from shardlab.engine.shard.prices import Bytes
 
 BEAM = 8
 MOST_WISHES = 4
 """For one value, and for the operands of one layer."""
 
-Placement = Mapping[Layer, Cuts]
 Wishes = tuple[tuple[Labels, Wish], ...]
 
 

@@ -11,9 +11,9 @@ from shardlab.engine.shard.layout import WHOLE, Cut, Digit, count, split
 
 
 def matching_runs(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of dimensions with equal products: [6, 4] -> [2, 3, 4] has ([0], [0, 1]), ([1], [2]).
+    """The shortest runs of dimensions with equal products.
 
-    A dimension of size 1 is left out unless it faces another.
+    [6, 4] -> [2, 3, 4] has ([0], [0, 1]) and ([1], [2]). A size of 1 is left out unless it faces another.
     """
     i = j = 0
     while i < len(before) and j < len(after):
@@ -33,7 +33,7 @@ def matching_runs(before: Shape, after: Shape) -> Iterator[tuple[list[int], list
 
 
 def _flatten(sizes: Sequence[int], cuts: Sequence[Cut]) -> Cut:
-    """One cut of the merged dimension. Once a dimension's blocks hold several entries, later cuts are lost."""
+    """One cut of the merged dimension. Cuts after a block of several entries are lost."""
     digits: list[Digit] = []
     for dim, (size, cut) in enumerate(zip(sizes, cuts, strict=True)):
         digits += cut.digits

@@ -269,8 +269,9 @@ class Tracer:
                 raise use.site.at("inputs").error(message, hint)
         if operator.on_numbers and all(x.number is not None for x in operands):
             return self.builder.fold(operator, operands, attributes, use.site)
-        results = self.builder.add(operator, operands, use.path, use.site, attributes, strategy).results
-        return Group(results) if operator.gives_tuple else results[0]
+        layer = self.builder.add(operator, operands, use.path, use.site, attributes, strategy)
+        layer.pinnable = True
+        return Group(layer.results) if operator.gives_tuple else layer.results[0]
 
     def call(self, name: str, arguments: Sequence[Traced], use: Use) -> Traced:
         overloads, types = self.functions[name], tuple(map(type_of, arguments))
