@@ -19,6 +19,8 @@ class Communicator(Protocol):
     ranks: Sequence[int]
     """The ranks that this process runs."""
     processes: int
+    host_processes: int
+    """How many of them share this host's memory."""
     is_root: bool
     """Whether this process reports and saves."""
     threads: int | None
@@ -58,7 +60,7 @@ def combine(xp: ModuleType, parts: Sequence[Array], combiner: Combiner) -> Array
 class Played:
     """Every rank in this process. Each has buffers of its own, and only pieces cross between them."""
 
-    processes, is_root, threads, gpu = 1, True, None, 0
+    processes, host_processes, is_root, threads, gpu = 1, 1, True, None, 0
 
     def __init__(self, ranks: int) -> None:
         self.ranks: Sequence[int] = range(ranks)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
+import numpy as np
+
 from shardlab.engine.pipeline import Partitioned, RankProgram
 from shardlab.engine.planning import Plan
 from shardlab.engine.runtime.communicator import Communicator, Played
@@ -50,7 +52,8 @@ def launch(
         programs = rank_programs(partitioned, {0, *communicator.ranks}, tapped)
         plan = Plan(partitioned, programs[0], [*warnings, *processor.warnings])
         programs = {rank: programs[rank] for rank in communicator.ranks}
-        processor.require(sum(program.memory.nbytes for program in programs.values()))
+        sharers = communicator.host_processes if processor.xp is np else 1
+        processor.require(sharers * sum(program.memory.nbytes for program in programs.values()))
         runner: Runner
         if processor.device:
             runner = NativeRunner(processor.device, programs, communicator, progress)

@@ -1,0 +1,148 @@
+"""How one real rank does its part of a move, over whichever library carries the bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import prod
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shardlab.engine.runtime import routes
+from shardlab.engine.runtime.communicator import box, combine
+from shardlab.engine.runtime.routes import Piece
+from shardlab.engine.shard.layout import Digits, count, group
+from shardlab.engine.shard.reshard import Move
+from shardlab.kernels.device import Array
+
+LARGEST_MESSAGE = 2**30
+"""In bytes. Before MPI 4, a count is a 32-bit int."""
+
+SUMMED = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128", "int32", "int64")))
+"""What MPI and NCCL add as shardlab does. They lack the narrow floats, or round them after each term."""
+
+Messages = Sequence[tuple[int, Array]]
+"""Peers, each with the bytes that go to it or come from it."""
+
+
+class Wire(Protocol):
+    """A library that moves flat, contiguous arrays. A call is over before later work uses its arrays."""
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Messages between two ranks are matched in order."""
+
+    def all_reduce(self, digits: Digits, source: Array, target: Array) -> None: ...
+
+    def reduce_scatter(self, digits: Digits, source: Array, target: Array) -> None: ...
+
+    def all_gather(self, digits: Digits, source: Array, target: Array) -> None: ...
+
+
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _as_reals(array: Array) -> Array:
+    return array.reshape(-1).view(array.real.dtype)
+
+
+def is_collective(move: Move, dtype: np.dtype) -> bool:
+    """Whether the library's own collective does the move. Every rank comes to the same answer.
+
+    A max or min never qualifies: MPI's may lose a NaN.
+    """
+    before, after = (prod(layout.local_shape(move.shape)) for layout in (move.source, move.target))
+    if max(before, after) * dtype.itemsize > LARGEST_MESSAGE:
+        return False
+    sums = move.source.combiner == "sum" and dtype in SUMMED
+    if move.kind == "all_reduce":
+        return sums
+    whole, size = prod(move.shape), count(move.group)
+    if before * count(move.source.digits) != whole or after * count(move.target.digits) != whole:
+        return False
+    if move.kind == "reduce_scatter":
+        return sums and before == after * size
+    return move.kind == "all_gather" and after == before * size
+
+
+class _Round(NamedTuple):
+    sends: list[tuple[int, Piece]]
+    receives: list[Piece]
+
+
+def _rounds(move: Move, rank: int) -> list[_Round]:
+    """A rank's sends are those of its group's pieces that name it as a sender."""
+    rounds = [_Round([], pieces) for pieces in routes.rounds(move, rank)]
+    for peer in group(move.group, rank):
+        for own, pieces in zip(rounds, routes.rounds(move, peer), strict=True):
+            own.sends.extend((peer, piece) for piece in pieces if rank in piece.senders)
+    return rounds
+
+
+def _in_a_row(boxes: Sequence[Array], block: Array, address: Callable[[Array], int]) -> bool:
+    """Whether the boxes lie in the block's memory one after another, so that they need no packing."""
+    starts = (address(block) + place * part.nbytes for place, part in enumerate(boxes))
+    return all(x.flags.c_contiguous and address(x) == at for x, at in zip(boxes, starts, strict=True))
+
+
+class Carrier:
+    def __init__(self, xp: ModuleType, wire: Wire, rank: int) -> None:
+        self._xp, self._wire, self._rank = xp, wire, rank
+        self._rounds, self._is_collective = cache(_rounds), cache(is_collective)
+
+    def move(self, move: Move, source: Array, target: Array) -> None:
+        if not self._is_collective(move, source.dtype):
+            for sends, receives in self._rounds(move, self._rank):
+                self._exchange(move, sends, receives, source, target)
+        elif move.kind == "all_reduce":
+            self._wire.all_reduce(move.group, _as_reals(source), _as_reals(target))
+        elif move.kind == "reduce_scatter":
+            self._reduce_scatter(move, source, target)
+        else:
+            self._all_gather(move, source, target)
+
+    def _address(self, array: Array) -> int:
+        return array.ctypes.data if self._xp is np else array.data.ptr
+
+    def _reduce_scatter(self, move: Move, source: Array, target: Array) -> None:
+        sends = self._rounds(move, self._rank)[0].sends
+        boxes = [box(source, piece.source_start, piece) for _, piece in sends]
+        packed = source if _in_a_row(boxes, source, self._address) else self._xp.stack(boxes)
+        self._wire.reduce_scatter(move.group, _as_reals(packed), _as_reals(target))
+
+    def _all_gather(self, move: Move, source: Array, target: Array) -> None:
+        pieces = {piece.senders[0]: piece for piece in self._rounds(move, self._rank)[0].receives}
+        boxes = [box(target, pieces[x].target_start, pieces[x]) for x in group(move.group, self._rank)]
+        direct = _in_a_row(boxes, target, self._address)
+        packed = target if direct else self._xp.empty((len(boxes), *source.shape), source.dtype)
+        self._wire.all_gather(move.group, as_bytes(source), as_bytes(packed))
+        if not direct:
+            for place, part in zip(boxes, packed, strict=True):
+                place[...] = part
+
+    def _exchange(
+        self, move: Move, sends: list[tuple[int, Piece]], receives: list[Piece], source: Array, target: Array
+    ) -> None:
+        xp, rank = self._xp, self._rank
+
+        def held(piece: Piece) -> Array:
+            return box(target if piece.relayed else source, piece.source_start, piece)
+
+        outgoing = [(peer, as_bytes(xp.ascontiguousarray(held(x)))) for peer, x in sends if peer != rank]
+        incoming, unfinished = [], []
+        for piece in receives:
+            place = box(target, piece.target_start, piece)
+            if len(piece.senders) == 1 and piece.senders[0] != rank and place.flags.c_contiguous:
+                incoming.append((piece.senders[0], as_bytes(place)))
+                continue
+            parts = [held(piece) if x == rank else xp.empty(piece.shape, target.dtype) for x in piece.senders]
+            incoming += [
+                (x, as_bytes(part)) for x, part in zip(piece.senders, parts, strict=True) if x != rank
+            ]
+            unfinished.append((place, parts))
+        self._wire.exchange(outgoing, incoming)
+        with np.errstate(all="ignore"):
+            for place, parts in unfinished:
+                place[...] = combine(xp, parts, move.source.combiner)

@@ -1,0 +1,94 @@
+"""Moves between real ranks' GPUs: by NCCL, or through the hosts where ranks share a GPU."""
+
+from __future__ import annotations
+
+import importlib
+import socket
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from shardlab.engine.runtime.carrier import Carrier, Messages
+from shardlab.engine.runtime.communicator import Communicator
+from shardlab.engine.shard.layout import Digit, Digits, count, index, with_index
+from shardlab.engine.shard.reshard import Move
+from shardlab.kernels.device import Array
+from shardlab.schema.errors import ShardlabError
+
+
+def gpu_carrier(cupy: ModuleType, communicator: Communicator, host: Carrier) -> NcclCarrier | StagedCarrier:
+    """Every rank calls this at once, with its GPU selected."""
+    gpus = communicator.gather((socket.gethostname(), cupy.cuda.Device().pci_bus_id))
+    if len(set(gpus)) < len(gpus):
+        return StagedCarrier(host)
+    with communicator.together():
+        nccl = importlib.import_module("cupy.cuda.nccl")
+        if not nccl.available:
+            major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+            message = "ranks on GPUs of their own need NCCL, which is not installed"
+            raise ShardlabError(message, hint=f"pip install nvidia-nccl-cu{major}")
+    return NcclCarrier(cupy, NcclWire(cupy, nccl, communicator), communicator.ranks[0])
+
+
+class StagedCarrier:
+    """For ranks that share a GPU, which NCCL refuses."""
+
+    def __init__(self, host: Carrier) -> None:
+        self._host = host
+
+    def move(self, move: Move, source: Array, target: Array) -> None:
+        arrived = np.empty(target.shape, target.dtype)
+        self._host.move(move, source.get(), arrived)
+        target.set(arrived)
+
+
+class NcclCarrier(Carrier):
+    def move(self, move: Move, source: Array, target: Array) -> None:
+        super().move(move, source, target)
+        # So that the time is the move's own, and kernels on other streams find it finished.
+        self._xp.cuda.get_current_stream().synchronize()
+
+
+class NcclWire:
+    """Works on CuPy's current stream, in order with the packing, the pool's memory and a step's graphs."""
+
+    def __init__(self, cupy: ModuleType, nccl: ModuleType, communicator: Communicator) -> None:
+        self._cupy, self._nccl, self._communicator = cupy, nccl, communicator
+        self._groups: dict[Digits, Any] = {}
+        self._world = self._group((Digit(communicator.processes, 1),))
+
+    def _group(self, digits: Digits) -> Any:
+        """Each group's first rank makes its id. All ranks come here at once."""
+        if digits not in self._groups:
+            rank = self._communicator.ranks[0]
+            first = with_index(digits, rank, 0)
+            ids = self._communicator.gather(self._nccl.get_unique_id() if rank == first else None)
+            self._groups[digits] = self._nccl.NcclCommunicator(count(digits), ids[first], index(digits, rank))
+        return self._groups[digits]
+
+    @property
+    def _stream(self) -> int:
+        return self._cupy.cuda.get_current_stream().ptr
+
+    def _summing(self, source: Array, target: Array) -> tuple[int, ...]:
+        """The arguments that both sums take. Each counts the elements that a rank receives."""
+        dtype = getattr(self._nccl, f"NCCL_{source.dtype.name.upper()}")
+        return source.data.ptr, target.data.ptr, target.size, dtype, self._nccl.NCCL_SUM, self._stream
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        self._nccl.groupStart()
+        for post, messages in ((self._world.send, sends), (self._world.recv, receives)):
+            for peer, data in messages:
+                post(data.data.ptr, data.size, self._nccl.NCCL_UINT8, peer, self._stream)
+        self._nccl.groupEnd()
+
+    def all_reduce(self, digits: Digits, source: Array, target: Array) -> None:
+        self._group(digits).allReduce(*self._summing(source, target))
+
+    def reduce_scatter(self, digits: Digits, source: Array, target: Array) -> None:
+        self._group(digits).reduceScatter(*self._summing(source, target))
+
+    def all_gather(self, digits: Digits, source: Array, target: Array) -> None:
+        pointers = source.data.ptr, target.data.ptr
+        self._group(digits).allGather(*pointers, source.size, self._nccl.NCCL_UINT8, self._stream)
