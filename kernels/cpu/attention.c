@@ -17,8 +17,8 @@ typedef struct {
 static void locate(const Attention *p, int64_t batch, int64_t head, Matrix *x) {
     int64_t at[ARRAYS];
     batch_offsets(batch, p->rank, p->axes, ARRAYS, at);
-    for (int array = 0; array < ARRAYS; array++)
-        x[array] = (Matrix){p->arrays[array] + at[array] + head * p->head_strides[array], p->row_strides[array], 1};
+    for (int n = 0; n < ARRAYS; n++)
+        x[n] = (Matrix){p->arrays[n] + at[n] + head * p->head_strides[n], p->row_strides[n], 1};
 }
 
 /* Takes `rows` rows of scratch memory, each wide enough for whole panels. */
@@ -52,7 +52,8 @@ FUNCTION int64_t horizon(const Attention *p, int64_t query) {
 }
 
 /* Scaled scores. The first query sees `seen` of these keys, and each later query one more. */
-static void score(const Attention *p, int64_t count, int64_t seen, Matrix keys, Matrix queries, Matrix scores) {
+static void score(const Attention *p, int64_t count, int64_t seen, Matrix keys, Matrix queries,
+                  Matrix scores) {
     multiply_panels(count, QUERIES, p->depth, keys, in_panels(queries), scores, 0);
     const real scale = p->scale;
     for (int64_t key = 0; key < count; key++) {
@@ -66,10 +67,15 @@ static void score(const Attention *p, int64_t count, int64_t seen, Matrix keys, 
 OUTLINED void exponentiate(int64_t count, real *scores, const real *shifts) {
     real finite[QUERIES];
     EACH_QUERY finite[i] = shifts[i] == -INFINITY ? 0 : shifts[i];
-    for (real *row = scores; row < scores + count * QUERIES; row += QUERIES) EACH_QUERY row[i] = EXP(row[i] - finite[i]);
+    for (real *row = scores; row < scores + count * QUERIES; row += QUERIES)
+        EACH_QUERY row[i] = EXP(row[i] - finite[i]);
 }
 
 #if !BACKWARD
+
+FUNCTION void scale_columns(int64_t rows, Matrix x, const real *factors) {
+    for (int64_t row = 0; row < rows; row++) EACH_QUERY x.data[row * QUERIES + i] *= factors[i];
+}
 
 /* The softmax is online: what has been summed shrinks whenever a query's highest score rises. */
 static void attend(const Attention *p, const Matrix *x, int64_t top, real *own) {
@@ -85,16 +91,18 @@ static void attend(const Attention *p, const Matrix *x, int64_t top, real *own) 
         real *const stop = weights.data + keys * QUERIES, added[QUERIES] = {0};
         score(p, keys, horizon(p, top) + 1 - key, from(x[K], key, 0), queries, weights);
         EACH_QUERY shrink[i] = highest[i];
-        for (real *row = weights.data; row < stop; row += QUERIES) EACH_QUERY highest[i] = MAX(row[i], highest[i]);
+        for (real *row = weights.data; row < stop; row += QUERIES)
+            EACH_QUERY highest[i] = MAX(row[i], highest[i]);
         exponentiate(keys, weights.data, highest);
         exponentiate(1, shrink, highest);
         for (real *row = weights.data; row < stop; row += QUERIES) EACH_QUERY added[i] += row[i];
         EACH_QUERY total[i] = total[i] * shrink[i] + added[i];
-        for (int64_t d = 0; d < p->value_depth && key; d++) EACH_QUERY mixed.data[d * QUERIES + i] *= shrink[i];
-        multiply_panels(p->value_depth, QUERIES, keys, transposed(from(x[V], key, 0)), in_panels(weights), mixed, 1);
+        if (key) scale_columns(p->value_depth, mixed, shrink);
+        Matrix values = transposed(from(x[V], key, 0));
+        multiply_panels(p->value_depth, QUERIES, keys, values, in_panels(weights), mixed, 1);
     }
     EACH_QUERY shrink[i] = total[i] == 0 ? 0 : 1 / total[i];
-    for (int64_t d = 0; d < p->value_depth; d++) EACH_QUERY mixed.data[d * QUERIES + i] *= shrink[i];
+    scale_columns(p->value_depth, mixed, shrink);
     transpose(p->value_depth, count, mixed.data, QUERIES, from(x[OUT], top, 0).data, x[OUT].row);
     for (int64_t i = 0; i < count; i++) *from(x[LSE], top + i, 0).data = highest[i] + LOG(total[i]);
 }
@@ -123,9 +131,9 @@ static void differentiate(const Attention *p, const Matrix *x, int64_t top, real
     const int64_t count = MIN(QUERIES, p->queries - top), end = MIN(p->keys, horizon(p, top + count - 1) + 1);
     const int64_t depth = p->depth, value_depth = p->value_depth;
     Matrix q_columns = take(&own, depth, QUERIES), dout_columns = take(&own, value_depth, QUERIES);
-    Matrix q = take(&own, QUERIES, depth), dout = take(&own, QUERIES, value_depth), dq = take(&own, QUERIES, depth);
+    Matrix q = take(&own, QUERIES, depth), dout = take(&own, QUERIES, value_depth);
     Matrix weights = take(&own, KEYS, QUERIES), slopes = take(&own, KEYS, QUERIES);
-    Matrix out_columns = take(&own, value_depth, QUERIES);
+    Matrix out_columns = take(&own, value_depth, QUERIES), dq = take(&own, QUERIES, depth);
     real lse[QUERIES] = {0}, mean[QUERIES] = {0};
     copy(count, depth, from(x[Q], top, 0), q, 1);
     copy(count, value_depth, from(x[DOUT], top, 0), dout, 1);

@@ -18,7 +18,6 @@ from pathlib import Path
 from shardlab.kernels.cache import Cache, cache_key
 from shardlab.schema.errors import ShardlabError
 
-OPENMP = "-fopenmp"
 VECTOR_MATH = "-lmvec"
 
 # No -ffast-math, and no contraction: a value must have the same bits wherever it is computed.
@@ -27,8 +26,8 @@ _REQUIRED = ("-O2", "-w", "-shared", "-fPIC", "-pipe", *_ARITHMETIC)
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _NATIVE = "-march=native" if _ON_X86 else "-mcpu=native"
 # Two of gcc's passes move code into the arms of a `?:`, after which it often cannot be vectorised.
-_OPTIONAL = (_NATIVE, "-fno-tree-pre", "-fno-tree-sink", "-fopenmp-simd", OPENMP, VECTOR_MATH)
-_TRIAL = "#include <stdint.h>\n#ifdef _OPENMP\n#include <omp.h>\n#endif\nint64_t trial;\n"
+_OPTIONAL = (_NATIVE, "-fno-tree-pre", "-fno-tree-sink", "-fopenmp-simd", VECTOR_MATH)
+_TRIAL = "#include <stdint.h>\nint64_t trial;\n"
 
 
 class CompileError(ShardlabError):
@@ -40,15 +39,14 @@ class Compiler:
     command: str
     options: tuple[str, ...]
 
-    def compile(self, text: str, flags: tuple[str, ...] = (), threaded: bool = False) -> bytes:
-        """The shared library that `text` compiles to. Only the one that starts threads links OpenMP."""
-        options = [option for option in self.options if threaded or option != OPENMP]
+    def compile(self, text: str, flags: tuple[str, ...] = ()) -> bytes:
+        """The shared library that `text` compiles to."""
         try:
             with tempfile.TemporaryDirectory(prefix="shardlab-") as folder:
                 source, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
                 source.write_text(text, encoding="utf-8")
                 command = [*shlex.split(self.command), str(source), "-o", str(library)]
-                command += [*_REQUIRED, *options, *flags, "-lm"]
+                command += [*_REQUIRED, *self.options, *flags, "-lm"]
                 done = subprocess.run(command, capture_output=True, text=True, errors="replace")
                 if done.returncode == 0:
                     return library.read_bytes()
@@ -105,7 +103,7 @@ def _with_usable_options(compiler: Compiler) -> Compiler:
 
 def _works(compiler: Compiler) -> bool:
     with suppress(CompileError):
-        return bool(compiler.compile(_TRIAL, threaded=True))
+        return bool(compiler.compile(_TRIAL))
     return False
 
 

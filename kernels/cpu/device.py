@@ -12,7 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from shardlab.kernels.cpu.compiler import OPENMP, Compiler, system_compiler
+from shardlab.kernels.cpu.compiler import Compiler, system_compiler
 from shardlab.kernels.cpu.fixed import attention_program, scatter_program, transfer_program
 from shardlab.kernels.cpu.loader import Loader
 from shardlab.kernels.cpu.nest_program import nest_program
@@ -23,6 +23,9 @@ from shardlab.kernels.device import Array, Kernel, Launch, Progress, Span
 from shardlab.kernels.nest import Nest
 from shardlab.kernels.routines import Attention, Product, Scatter
 from shardlab.schema.errors import ShardlabError
+
+MOST_THREADS = 1024
+_RUNNER_FLAGS = ("-pthread", f"-DMOST_THREADS={MOST_THREADS}")
 
 PAGE = 4096
 HUGE_PAGE = 2 * 2**20
@@ -47,15 +50,14 @@ class CpuDevice:
         compiler = compiler or system_compiler()
         if compiler is None:
             raise ShardlabError("no working C compiler was found", hint="install gcc or clang, or set CC")
-        workers = threads or default_threads()
-        self.threads = workers if OPENMP in compiler.options else 1
-        self.loader = Loader(compiler, workers)
+        self.threads = min(threads or default_threads(), MOST_THREADS)
+        self.loader = Loader(compiler, self.threads)
         self.blas_is_faster = not compiler.targets_avx2_alone()
         """Only with AVX2 has multiply.h been measured to match or beat OpenBLAS on large products."""
 
         self._compiler = compiler
         self._programs: dict[Kernel, Program] = {}
-        self._runner = Source(shipped("cpu/runner.c"), alone=True, flags=(OPENMP,))
+        self._runner = Source(shipped("cpu/runner.c"), alone=True, flags=_RUNNER_FLAGS)
         self._scratch = self.allocate(0)
 
     def free_bytes(self) -> int:
@@ -140,7 +142,7 @@ class CpuDevice:
 class NativeCall:
     """A bound call, which keeps alive the memory that it points into."""
 
-    _turn = threading.Lock()  # Recordings share their scratch memory.
+    _turn = threading.Lock()  # Recordings share the threads and their scratch memory.
 
     def __init__(self, function: Callable[[], None], memory: Sequence[Array]) -> None:
         self._function, self._memory = function, memory

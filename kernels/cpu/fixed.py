@@ -15,6 +15,10 @@ QUERIES = 32
 KEYS = 96
 TRANSFER_TASK_ELEMENTS = 8192
 
+# Positions among attention's arguments: k, v, dk and dv; and start.
+_BY_KEY = (1, 2, 8, 9)
+_START = 3
+
 
 @cache
 def routine(dtype: DType, *files: str, **macros: object) -> Source:
@@ -52,6 +56,7 @@ def transfer_program(transfer: Transfer) -> Program:
     combined = combine(transfer.combiner, dtype.computed_as, "a", "b")
     source_code = routine(dtype, "transfer.c", COMBINED=combined, **words)
     box = (rows, columns, source_row, source_column, target_row, target_column, task_rows, task_columns)
+    # The null word tells the routine where the addresses end.
     parameters = (0, *box, len(leading), *(word for dimension in leading for word in dimension))
     return Program(source_code, (Stage(tasks, 20 + count * rows * row_time * transfer.sources),), parameters)
 
@@ -74,13 +79,10 @@ def attention_program(attention: Attention) -> Program:
 
     # Each array's strides along the batch, the heads of a group and its rows. Keys have no heads.
     strides = [
-        (0,) * (rank + 2)
-        if position == 3
-        else (*each[:rank], 0, each[rank])
-        if position in (1, 2, 8, 9)
-        else each
-        for position, each in enumerate(attention.strides)
+        (*each[:rank], 0, *each[rank:]) if at in _BY_KEY else each
+        for at, each in enumerate(attention.strides)
     ]
+    strides[_START] = (0,) * (rank + 2)
     sizes = (attention.group, attention.queries, attention.keys, attention.depth, attention.value_depth)
     (scale,) = struct.unpack("q", struct.pack("d", attention.scale))
     steps = [each[axis] for axis in (rank, rank + 1) for each in strides]

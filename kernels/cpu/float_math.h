@@ -40,7 +40,8 @@ FUNCTION float inline_expf(float x) {
 
 FUNCTION float inline_tanhf(float x) {
     float twice = fabsf(x) > 10 ? 20 : 2 * fabsf(x), rounded = fmaf(twice, LOG2_E, ROUNDER);
-    float r = fmaf(rounded - ROUNDER, -LN2_HIGH, twice), scale = bits_float(ONE_BITS + (float_bits(rounded) << 23));
+    float r = fmaf(rounded - ROUNDER, -LN2_HIGH, twice);
+    float scale = bits_float(ONE_BITS + (float_bits(rounded) << 23));
     float expm1 = fmaf(scale, fmaf(exp_tail(r), r * r, r), scale - 1);
     return copysignf(expm1 / (expm1 + 2), x);
 }
@@ -92,15 +93,17 @@ FUNCTION float inline_erfcf(float x) {
     /* erfc(a) e^(a^2) (1 + 2a) stays near 1, and is smooth in (a - 2) / (a + 2). */
     float a = fabsf(x) > 10.1f ? 10.1f : fabsf(x), square = a * a;
     float excess = POLYNOMIAL((a - 2) / (a + 2), -0.00040230725f, -0.0012365956f, 0.001308933f, 0.008636939f,
-                              -0.008054555f, -0.05420539f, 0.16405372f, -0.16603142f, -0.09276384f, 0.2769784f);
+                              -0.008054555f, -0.05420539f, 0.16405372f, -0.16603142f, -0.09276384f,
+                              0.2769784f);
     float rounded = fmaf(square, -LOG2_E, ROUNDER), n = rounded - ROUNDER;
     float r = fmaf(n, -LN2_HIGH, -square) + fmaf(n, -LN2_LOW, fmaf(-a, a, square));
-    float expm1 = fmaf(exp_tail(r), r * r, r), half_product = 0.5f + 0.5f * fmaf(excess, expm1, excess + expm1);
+    float expm1 = fmaf(exp_tail(r), r * r, r);
+    float half_product = 0.5f + 0.5f * fmaf(excess, expm1, excess + expm1);
     float tail = times_power_of_two(half_product / (a + 0.5f), rounded);
     return x < 0 ? 2 - tail : tail;
 }
 
-/* sin(size - turns * pi), with the sign flipped if `flip` is odd. Three floats of pi serve up to NEAR_LIMIT. */
+/* sin(size - turns * pi), negated if `flip` is odd. Three floats of pi serve up to NEAR_LIMIT. */
 #define NEAR_LIMIT 32768
 #define INVERSE_PI 0.31830987f
 FUNCTION float reduced_sin(float size, float turns, uint32_t flip) {

@@ -9,10 +9,11 @@ import ctypes
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import cache
 from pathlib import Path
 
 from shardlab.kernels.cache import Cache, cache_key
-from shardlab.kernels.cpu.compiler import OPENMP, Compiler
+from shardlab.kernels.cpu.compiler import Compiler
 from shardlab.kernels.cpu.program import Source, pieces, shipped
 from shardlab.kernels.device import Progress
 from shardlab.schema.errors import ShardlabError
@@ -77,9 +78,8 @@ class Loader:
     def _compile(self, group: list[Source], keys: dict[Source, str]) -> bytes:
         helpers = dict.fromkeys(helper for source in group for helper in source.helpers)
         bodies = [f"#define NAME(n) kernel_{keys[each]}_##n\n{each.text}\n#undef NAME" for each in group]
-        flags = tuple(flag for flag in group[0].flags if flag != OPENMP)
         text = "\n".join([self._prelude, *helpers, *bodies, ""])
-        return self._compiler.compile(text, flags, threaded=OPENMP in group[0].flags)
+        return self._compiler.compile(text, group[0].flags)
 
     def _keep(self, content: bytes, keys: dict[Source, str]) -> None:
         home = cache_key("library", *keys.values())
@@ -90,6 +90,7 @@ class Loader:
             self._homes[source] = library, key
 
 
+@cache  # Devices then share one runner, and so one set of threads.
 def _open(name: str, content: bytes) -> ctypes.CDLL:
     """Loads a private copy: the checked bytes are the ones that run, whatever happens to the cache."""
     try:

@@ -27,7 +27,8 @@ FUNCTION void multiply_tile(int height, int64_t rows, int64_t depth, Matrix a, c
     }
     for (int64_t at = 0; depth > 0; depth--, at += a.column, b += b_row)
         UNROLLED for (int i = 0; i < height; i++)
-            UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] += lines[i][at] * ((const Vector *)b)[j];
+            UNROLLED for (int j = 0; j < TILE_VECTORS; j++)
+                sums[i][j] += lines[i][at] * ((const Vector *)b)[j];
     UNROLLED for (int i = 0; i < height; i++) {
         if (i >= rows) break;
         Vector *target = (Vector *)(c + i * c_row);
@@ -41,7 +42,7 @@ FUNCTION void multiply_tile(int height, int64_t rows, int64_t depth, Matrix a, c
 /* One tile's rows, across `panels` whole panels that lie `b.column` apart. */
 OUTLINED void multiply_strip(int64_t rows, int64_t panels, int64_t depth, const Matrix *a, Matrix b, real *c,
                              int64_t c_row, int add) {
-    const real *next = a->data + TILE_ROWS * a->row;
+    const real *next = a->data + TILE_ROWS * a->row; /* The next strip is fetched a line at a time. */
     for (; panels > 0; panels--, b.data += b.column, c += PANEL, next += 64 / sizeof(real)) {
         UNROLLED for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(next + i * a->row, 0, 2);
         if (rows > 4) multiply_tile(TILE_ROWS, rows, depth, *a, b.data, b.row, c, c_row, add);
@@ -57,13 +58,15 @@ OUTLINED void transpose(int64_t rows, int64_t columns, const real *source, int64
     for (int64_t j = 0; j + 4 <= columns; j += 4)
         for (int64_t i = 0; i + 4 <= rows; i += 4) {
             Four x[4];
-            UNROLLED for (int row = 0; row < 4; row++) x[row] = *(const Four *)(source + (i + row) * source_row + j);
+            UNROLLED for (int row = 0; row < 4; row++)
+                x[row] = *(const Four *)(source + (i + row) * source_row + j);
             UNROLLED for (int round = 0; round < 2; round++) {
                 Four a = x[0], b = x[1], c = x[2], d = x[3];
                 x[0] = (Four){a[0], c[0], a[1], c[1]}, x[1] = (Four){a[2], c[2], a[3], c[3]};
                 x[2] = (Four){b[0], d[0], b[1], d[1]}, x[3] = (Four){b[2], d[2], b[3], d[3]};
             }
-            UNROLLED for (int row = 0; row < 4; row++) *(Four *)(target + (j + row) * target_row + i) = x[row];
+            UNROLLED for (int row = 0; row < 4; row++)
+                *(Four *)(target + (j + row) * target_row + i) = x[row];
         }
     for (int64_t i = 0; i < rows; i++)
         for (int64_t j = i < (rows & -4) ? columns & -4 : 0; j < columns; j++)
@@ -91,7 +94,8 @@ OUTLINED void pack_panels(int64_t depth, int64_t columns, Matrix b, real *restri
 }
 
 /* c = a @ b, or c += a @ b, where `b` is in panels that lie `b.column` apart. */
-OUTLINED void multiply_panels(int64_t rows, int64_t columns, int64_t depth, Matrix a, Matrix b, Matrix c, int add) {
+OUTLINED void multiply_panels(int64_t rows, int64_t columns, int64_t depth, Matrix a, Matrix b, Matrix c,
+                              int add) {
     int64_t whole = columns / PANEL, rest = columns % PANEL;
     for (int64_t i = 0; i < rows; i += TILE_ROWS) {
         int64_t height = MIN(TILE_ROWS, rows - i);

@@ -10,15 +10,20 @@ typedef struct {
 #ifdef FACTOR /* CBLAS does the arithmetic. It takes real factors by value, and complex ones by address. */
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
-typedef void Gemm(int order, int a_form, int b_form, int m, int n, int k, __typeof__(FACTOR(1)) alpha, real *a,
-                  int a_step, real *b, int b_step, __typeof__(FACTOR(0)) beta, real *c, int c_step);
+typedef __typeof__(FACTOR(1)) Factor;
+typedef void Gemm(int order, int a_form, int b_form, int m, int n, int k, Factor alpha, real *a, int a_step,
+                  real *b, int b_step, Factor beta, real *c, int c_step);
+
+FUNCTION int form(Matrix x) { return x.column == 1 ? PLAIN : TRANSPOSED; }
 
 /* The step between rows means nothing where there is one row, but CBLAS wants it at least a row long. */
+FUNCTION int step(Matrix x, int64_t rows, int64_t columns) {
+    return form(x) == PLAIN ? MAX(x.row, columns) : MAX(x.column, rows);
+}
+
 static void multiply(const Product *p, int64_t m, int64_t n, Matrix a, Matrix b, Matrix c, real *own) {
-    const int64_t k = p->k;
-    ((Gemm *)p->gemm)(ROW_MAJOR, a.column == 1 ? PLAIN : TRANSPOSED, b.column == 1 ? PLAIN : TRANSPOSED, m, n, k,
-                      FACTOR(1), a.data, a.column == 1 ? MAX(a.row, k) : MAX(a.column, m), b.data,
-                      b.column == 1 ? MAX(b.row, n) : MAX(b.column, k), FACTOR(0), c.data, MAX(c.row, n));
+    ((Gemm *)p->gemm)(ROW_MAJOR, form(a), form(b), m, n, p->k, FACTOR(1), a.data, step(a, m, p->k), b.data,
+                      step(b, p->k, n), FACTOR(0), c.data, step(c, m, n));
 }
 
 #else
@@ -31,7 +36,8 @@ static void multiply_gathered(int64_t rows, int64_t columns, int64_t depth, Matr
     const int64_t whole = rows / TILE_ROWS * TILE_ROWS;
     for (int64_t p = 0; p < depth; p++) {
         const real *column = from(a, 0, p).data;
-        for (int64_t i = 0; i < rows; i += 64 / sizeof(real)) __builtin_prefetch(column + 8 * a.column + i, 0, 2);
+        for (int64_t i = 0; i < rows; i += 64 / sizeof(real))
+            __builtin_prefetch(column + 8 * a.column + i, 0, 2);
         for (int64_t i = 0; i < whole; i += TILE_ROWS)
             __builtin_memcpy(strips + i * depth + p * TILE_ROWS, column + i, TILE_ROWS * sizeof(real));
     }

@@ -22,6 +22,7 @@ class Source:
     """Whether its names could clash with another source's, so that it needs a file of its own."""
 
     flags: tuple[str, ...] = ()
+    """More flags for the compiler, if it is alone."""
 
 
 class Stage(NamedTuple):

@@ -27,7 +27,8 @@ FUNCTION void add(real *sums, const real *terms, int64_t n) {
     SIMD for (int64_t i = 0; i < n; i++) sums[i] += terms[i];
 }
 
-static void sum(const real *updates, int64_t inner, const int64_t *order, int64_t count, real *sums, int64_t n) {
+static void sum(const real *updates, int64_t inner, const int64_t *order, int64_t count, real *sums,
+                int64_t n) {
     if (count <= IN_SEQUENCE) {
         SIMD for (int64_t i = 0; i < n; i++) sums[i] = 0;
         for (int64_t j = 0; j < count; j++) add(sums, updates + order[j] * inner, n);
@@ -46,7 +47,7 @@ STAGE(1) {
         const int64_t *start = starts + task % s->rows;
         const real *updates = s->updates + task / s->rows * s->count * s->inner;
         for (int64_t at = 0; at < s->inner; at += BLOCK)
-            sum(updates + at, s->inner, order + start[0], start[1] - start[0], s->table + task * s->inner + at,
-                MIN(BLOCK, s->inner - at));
+            sum(updates + at, s->inner, order + start[0], start[1] - start[0],
+                s->table + task * s->inner + at, MIN(BLOCK, s->inner - at));
     }
 }

@@ -1,4 +1,4 @@
-/* Stores that bypass the cache, for results too large to stay in it: a line is not read before it is written. */
+/* Stores that bypass the cache, for results too large to stay in it. They write a line without reading it. */
 
 #ifdef __x86_64__
 typedef float Aligned __attribute__((vector_size(VECTOR_BYTES), may_alias));
@@ -26,6 +26,6 @@ FUNCTION void stream(void *target, const void *source, int64_t bytes) {
 
 FUNCTION void end_streams(void) { __asm__ volatile("sfence" ::: "memory"); }
 #else
-FUNCTION void stream(void *target, const void *source, int64_t bytes) { __builtin_memcpy(target, source, bytes); }
-FUNCTION void end_streams(void) {}
+#define stream __builtin_memcpy
+#define end_streams()
 #endif

@@ -36,15 +36,18 @@ STAGE(0) {
     int64_t down = pieces(box.rows, box.task_rows), across = pieces(box.columns, box.task_columns);
     for (int64_t task = first; task < last; task++) {
         int64_t at[2], top = task / across % down * box.task_rows, left = task % across * box.task_columns;
-        int64_t bottom = MIN(top + box.task_rows, box.rows), right = MIN(left + box.task_columns, box.columns);
+        int64_t bottom = MIN(top + box.task_rows, box.rows);
+        int64_t right = MIN(left + box.task_columns, box.columns);
         batch_offsets(task / across / down, box.rank, axes, 2, at);
         for (int64_t row = top; row < bottom; row++)
             for (int64_t column = left; column < right; column += BLOCK) {
                 int64_t source = at[0] + row * box.source_row + column * box.source_column;
                 int64_t n = MIN(BLOCK, right - column);
                 stored *target = arrays[count] + at[1] + row * box.target_row + column * box.target_column;
-                if (box.source_column == 1 && box.target_column == 1) move(arrays, count, source, 1, target, 1, n);
-                else move(arrays, count, source, box.source_column, target, box.target_column, n);
+                if (box.source_column == 1 && box.target_column == 1)
+                    move(arrays, count, source, 1, target, 1, n);
+                else
+                    move(arrays, count, source, box.source_column, target, box.target_column, n);
             }
     }
 }

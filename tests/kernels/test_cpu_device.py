@@ -1,3 +1,4 @@
+import os
 import shutil
 import tracemalloc
 from dataclasses import replace
@@ -14,7 +15,7 @@ from kernel_samples import (
 )
 from nest_reference import interpret
 
-from shardlab.kernels.cpu.compiler import OPENMP, VECTOR_MATH, Compiler, find_compiler, system_compiler
+from shardlab.kernels.cpu.compiler import VECTOR_MATH, Compiler, find_compiler, system_compiler
 from shardlab.kernels.cpu.device import CpuDevice
 from shardlab.kernels.cpu.program import Stage
 from shardlab.kernels.cpu.schedule import Work, first_waves, schedule
@@ -60,6 +61,19 @@ def test_launches_run_as_if_in_order(threads):
             arena[:] = start
             run()
             np.testing.assert_allclose(arena, expected, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_run_a_recording():
+    device = CpuDevice(3)
+    arena, launches, expected = random_launches(device, 0)
+    start, recording = arena.copy(), device.record(launches)
+    recording.run()
+    arena[:] = start
+    if (child := os.fork()) == 0:
+        recording.run()
+        os._exit(not np.allclose(arena, expected, atol=1e-5))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_step_allocates_nothing_and_a_profile_times_each_launch():
@@ -108,7 +122,7 @@ def test_memory_is_aligned():
 @pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("5,2", 5)])
 def test_threads_follow_the_environment(monkeypatch, setting, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    assert CpuDevice().threads == (threads if OPENMP in system_compiler().options else 1)
+    assert CpuDevice().threads == threads
 
 
 @pytest.mark.parametrize("command", ["no-such-compiler", "false", "true", "cc --no-such-flag", "'cc"])
@@ -126,8 +140,8 @@ def test_options_that_a_compiler_refuses_are_dropped(monkeypatch, tmp_path):
     )
     script.chmod(0o755)
     monkeypatch.setenv("CC", f"'{script}'")
-    assert not {OPENMP, VECTOR_MATH} & set(system_compiler().options)
-    assert CpuDevice(4).threads == 1
+    assert not {"-fopenmp-simd", VECTOR_MATH} & set(system_compiler().options)
+    assert find_compiler() == f"'{script}'"
 
 
 @pytest.mark.parametrize("command", ["cc", "clang"])
