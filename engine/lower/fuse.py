@@ -11,7 +11,7 @@ from math import prod
 
 from shardlab.engine.graph import Node
 from shardlab.engine.lower.groups import Axes, Group, Store, Term, behind, operand_terms, own_axes
-from shardlab.engine.lower.simplify import squeezed
+from shardlab.engine.lower.simplify import squeezed, widens
 from shardlab.engine.lower.views import Buffer, Order, View
 from shardlab.engine.ops import primitives as p
 
@@ -84,13 +84,18 @@ class Fuser:
         """Has some kernel store a node's values to a view, and says when."""
         if not node.size:
             return START
-        if node in self.homes:
-            group, axes = self.homes[node]
-            term = node, axes
+        # Nothing can follow a total along rows in its kernel, but the store can convert it.
+        made = node.inputs[0] if node.op is p.CAST and self._ends_kernel(node.inputs[0]) else node
+        if made in self.homes:
+            group, axes = self.homes[made]
+            term = made, axes
         else:
             (group, term), axes = self.schedule(node, early), own_axes(node.shape)
         (group.taps if self.tapping else group.stores).append(Store(term, view, axes))
         return group.position
+
+    def _ends_kernel(self, node: Node) -> bool:
+        return node in self.homes and node in self.homes[node][0].along_rows
 
     def schedule(self, node: Node, early: bool = False) -> tuple[Group, Term]:
         """Finds a kernel to compute a node in. `early` puts a new one right after the node's operands."""
@@ -168,7 +173,7 @@ class Fuser:
         """Whether all that the work needs from this kernel is at hand in the same iteration."""
         for node, axes in frontier:
             if self.ready[node] == group.position:
-                if self.homes.get(node) != (group, axes) or node in group.along_rows:
+                if self.homes.get(node) != (group, axes) or self._ends_kernel(node):
                     return False
                 if node.op in p.REDUCTIONS and group.columns >= LONG_ROWS and node.size < FEW_ROWS:
                     return False
@@ -213,5 +218,6 @@ class Fuser:
             group.loads[term] = self.views[node.inputs[0]]
         along = {axis for axis in axes if axis is not None}
         per_row = group.columns_from is not None and along == set(range(group.columns_from))
-        if node not in self.ready and not is_free(node) and (full or per_row):
+        # A later kernel widens again, so that what is stored for it is narrow.
+        if node not in self.ready and not is_free(node) and not widens(node) and (full or per_row):
             self.homes[node], self.ready[node] = (group, axes), group.position

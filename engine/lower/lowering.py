@@ -35,11 +35,11 @@ class _Lowering(Fuser):
     def dense(self, node: Node) -> View:
         """Row-major, which a node that is still to be stored can be at no cost."""
         shown = node.inputs[0] if node.op is p.ARRANGE else node
-        if shown in self.views or (shown is node and node not in self.orders):
-            if (view := self.memory(node)).dense:
-                return view
+        view = self.views.get(shown) or View.fresh(shown, self.orders.get(shown))
+        if (view if shown is node else view.arranged(node.shape, node.arg)).dense:
+            return self.memory(node)
         view, ready = self.copy(node)
-        if node.op is not p.ARRANGE and node not in self.views:
+        if shown is node and node not in self.views:
             self.define(node, view, ready)
         return view
 

@@ -103,7 +103,8 @@ def _uses(schedule: Schedule, lives: Lives, now: int) -> Counter[str]:
     for buffer, (first, last) in lives.items():
         if first <= now <= last:
             saved = (
-                buffer not in roles
+                bool(schedule.steps)
+                and buffer not in roles
                 and not buffer.node.backward
                 and schedule.steps[last - (last == len(schedule.steps))].nodes[-1].backward
             )

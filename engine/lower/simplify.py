@@ -37,6 +37,11 @@ def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+def widens(node: Node) -> bool:
+    """Whether it only turns a narrow float into the one that it is computed as."""
+    return node.op is p.CAST and node.dtype is node.inputs[0].dtype.computed_as
+
+
 class _Simplifier:
     def __init__(self, compiled: bool) -> None:
         self.compiled = compiled
@@ -92,7 +97,13 @@ class _Simplifier:
         return self.reshape(x, shape)
 
     def cast(self, x: Node, dtype: DType) -> Node:
-        return x if x.dtype is dtype else self.add(p.CAST, (x,), x.shape, dtype)
+        if x.dtype is dtype:
+            return x
+        if x.op is p.ARRANGE:
+            return self.arrange(self.cast(x.inputs[0], dtype), x.shape, x.arg)
+        if widens(x) and x.inputs[0].dtype is dtype:
+            return x.inputs[0]
+        return self.add(p.CAST, (x,), x.shape, dtype)
 
     def dot(self, a: Node, b: Node, shape: Shape, labels: tuple[tuple[str, ...], ...]) -> Node:
         """BLAS is for true matrices of floats. Other products are a multiplication and a sum."""

@@ -9,9 +9,10 @@ from typing import Any
 from shardlab.engine.graph import Node, Shape
 from shardlab.engine.ops.arithmetic import where
 from shardlab.engine.ops.normalising import softmax
-from shardlab.engine.ops.primitives import ATTENTION, EXTRA
+from shardlab.engine.ops.primitives import ATTENTION, EXTRA, POSITION
 from shardlab.engine.ops.record import Attribute, Misuse, Operator, Sample, Space, broadcast, real_valued
 from shardlab.engine.ops.scope import Scope
+from shardlab.schema.dtypes import DType
 
 DEEPEST_ON_GPU = 256
 
@@ -55,7 +56,8 @@ def _fused(scope: Scope, q: Node, k: Node, v: Node, scale: float, causal: bool) 
     if not scope.target.gpu:
         q, k, v = map(scope.widen, (q, k, v))
     rows, dtype, arg = q.labels[:-1], q.dtype, (scale, causal)
-    operands = (q, k, v, scope.start("query"))
+    # Even when it is 0, a position is in memory before the step, where a constant would take a kernel.
+    operands = (q, k, v, scope.add(POSITION, (), (), DType.INT64, ("query", q.shape[-2])))
     out = scope.add(ATTENTION, operands, (*rows, "value"), dtype, arg)
     lse = scope.add(EXTRA, (out,), rows, dtype.computed_as, 1)
 

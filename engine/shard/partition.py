@@ -214,7 +214,7 @@ class _Partitioner:
         if pending := as_set((*digits, *(passed.pending if passed else ()))) if digits or passed else ():
             layout = Layout(layout.cuts, pending, node.op.combiner or "sum")
         if node.op is p.POSITION:
-            arg = (cuts[arg[0]], arg[1])
+            arg = (cuts.get(arg[0], WHOLE), arg[1])
         version = self.emit(node.derive(node.op, tuple(x.node for x in operands), node.shape, arg), layout)
         if pending:
             inherited = next((self.owed_by[x.node] for x in operands if x.node in self.owed_by), None)
