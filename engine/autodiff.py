@@ -112,13 +112,15 @@ class _Expander:
         wrt = set(self.network.wrt)
         redone: list[Layer] | None = None
         for layer in reversed(self.network.layers):
+            if layer.in_rule:
+                continue
             if layer.recompute is not None and layer.recompute is not redone:
                 self.recompute(redone := layer.recompute)
             if layer.rule:
                 self.apply_rule(layer.rule)
             if layer.port and layer.port.name in wrt:
                 self.deliver(Port("grad", layer.port.name), self.total_or_zero(layer.results[0]))
-            elif not layer.port and not layer.in_rule:
+            elif not layer.port:
                 self.pull(layer)
 
     def pull(self, layer: Layer) -> None:
@@ -151,15 +153,14 @@ class _Expander:
     def recompute(self, layers: list[Layer]) -> None:
         inside = {value for layer in layers for value in layer.results}
         saved: dict[Value, Node] = {}
-        for layer in layers:
+        guards = len(self.graph.guards)
+        for layer in (layer for layer in layers if not layer.in_rule):
             for value in layer.operands:
                 if value.producer and value not in inside and value not in saved:
                     node = self.nodes[value]
                     saved[value] = node.scope.add(AGAIN, (node,), node.labels, node.dtype)
-            if not layer.in_rule:
-                guards = len(self.graph.guards)
-                self.expand(layer, backward=True, fed=saved)
-                del self.graph.guards[guards:]
+            self.expand(layer, backward=True, fed=saved)
+        del self.graph.guards[guards:]
 
     def apply_rule(self, rule: Rule) -> None:
         if not any([self.total(value) for value in rule.results]):  # noqa: C419

@@ -104,7 +104,12 @@ class Builder:
         assert operator.on_numbers
         numbers = operator.on_numbers(*(x.number for x in operands))
         number = evaluate(numbers)
-        if type(number) is int and abs(evaluate([x * 1.0 for x in numbers])) > 2**63 and all(numbers):
+        # An integer that wrapped is far from what floats give.
+        if (
+            type(number) is int
+            and all(numbers)
+            and abs(evaluate([x * 1.0 for x in numbers]) - number) > 2**62
+        ):
             raise site.error("the result does not fit in 64 bits", "make one of the numbers a float")
         return number_value(number)
 
