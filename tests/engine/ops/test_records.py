@@ -1,0 +1,170 @@
+"""Every operator, by the samples in its record: each dtype, both modes, gradients and cuts."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from interpreted import Interpreter
+from operator_calls import ELEMENTWISE, Calls, draw, operands_of, sampled, takes
+from specs import assert_alike, spec_from
+
+from shardlab.engine import ShardlabError, compile
+from shardlab.engine.ops import OPERATORS
+from shardlab.engine.trace import trace
+from shardlab.kernels.cpu.device import CpuDevice
+from shardlab.schema.dtypes import DType, Kind
+
+F64 = DType.FLOAT64
+COMPOUND = [operator for operator in OPERATORS.values() if operator not in ELEMENTWISE]
+each_dtype = pytest.mark.parametrize("dtype", DType, ids=str)
+each_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
+
+
+def special_values(dtype):
+    if dtype is DType.BOOL:
+        return np.array([False, True])
+    if dtype.kind is Kind.INTEGER:
+        limits = np.iinfo(dtype.numpy)
+        return np.array([limits.min, limits.min + 1, -7, -2, -1, 0, 1, 2, 3, 7, limits.max]).astype(
+            dtype.numpy
+        )
+    if dtype.kind is Kind.COMPLEX:
+        return np.array([1, -2.5, 1j, 0.5 - 3j, -2 + 1e-3j, complex(np.nan, np.nan)], dtype.numpy)
+    sizes = np.array([0, 1e-7, 0.5, 1, 1.5, 2, 2.5, 3, 7, 200, 6e4, np.inf, np.nan])
+    return np.concatenate([sizes, -sizes]).astype(dtype.numpy)
+
+
+def test_every_operator_has_a_sample():
+    assert len(OPERATORS) > 75
+    assert all(operator.samples for operator in OPERATORS.values())
+
+
+@each_dtype
+def test_generated_code_equals_pynative_on_special_values(dtype):
+    calls, values = Calls(), special_values(dtype)
+    x, y = (
+        calls.given(name, grid.ravel()) for name, grid in zip("xy", np.meshgrid(values, values), strict=True)
+    )
+    for operator in filter(lambda operator: takes(operator, dtype), ELEMENTWISE):
+        for number, sample in enumerate(each for each in operator.samples if "axis" not in each.attributes):
+            calls.add(
+                f"{operator.name}{number}",
+                operator.name,
+                [x, y, x][: len(sample.shapes)],
+                **sample.attributes,
+            )
+    for to in DType:
+        calls.add(f"to_{to}", "cast", [x], dtype=to.value)
+    found, expected = calls.run(CpuDevice(), grad=False), calls.run(grad=False)
+    for name, want in expected.items():
+        assert found[name].dtype == want.dtype, name
+        if not DType(want.dtype.name).inexact:
+            np.testing.assert_array_equal(found[name], want, name)
+            continue
+        # gelu's left tail loses digits, and its two forms lose different ones.
+        rtol = {"float16": 1e-3, "bfloat16": 8e-3, "float64": 1e-13, "complex128": 1e-13}.get(
+            want.dtype.name, 2e-6
+        )
+        wide = np.promote_types(want.dtype, F64.numpy)
+        np.testing.assert_allclose(found[name].astype(wide), want.astype(wide), rtol, 1e-44, err_msg=name)
+
+
+@each_dtype
+def test_fused_samples_equal_pynative(dtype):
+    calls = sampled(dtype)
+    assert_alike(calls.run(Interpreter()), calls.run())
+
+
+@each_dtype
+def test_compound_operators_in_generated_code_equal_pynative(dtype):
+    first_samples = [replace(operator, samples=operator.samples[:1], listed=False) for operator in COMPOUND]
+    calls, grad = sampled(dtype, first_samples), dtype in (DType.BFLOAT16, DType.FLOAT32, DType.COMPLEX64)
+    assert_alike(calls.run(CpuDevice(), grad), calls.run(grad=grad))
+
+
+def test_operators_that_are_not_defined_for_complex_values_refuse_them():
+    defined = """add sub mul div real_div neg square reciprocal exp abs conj real imag equal not_equal where cast
+        zeros_like ones_like identity stop_gradient matmul einsum dense sum mean reshape transpose broadcast_to
+        slice concat split gather iota"""
+    for name in OPERATORS.keys() - set(defined.split()):
+        sample = OPERATORS[name].samples[0]
+        calls = Calls().add("y", name, operands_of(sample, DType.COMPLEX64), **sample.attributes)
+        with pytest.raises(ShardlabError, match=f"{name} is not defined for complex"):
+            calls.run()
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0)], ids=str)
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.BFLOAT16, DType.COMPLEX128], ids=str)
+def test_elementwise_operators_take_0d_and_empty_tensors(dtype, shape):
+    calls = Calls()
+    for operator in filter(lambda operator: takes(operator, dtype), ELEMENTWISE):
+        sample = replace(operator.samples[0], shapes=(shape,) * len(operator.samples[0].shapes))
+        calls.add(operator.name, operator.name, operands_of(sample, dtype), **sample.attributes)
+    expected = calls.run()
+    assert {result.shape for result in expected.values()} == {shape}
+    assert_alike(calls.run(Interpreter()), expected)
+
+
+@pytest.mark.parametrize("operator", COMPOUND, ids=lambda operator: operator.name)
+def test_compound_operators_take_each_size_as_0_and_as_1_or_refuse_it(operator):
+    for sample in operator.samples:
+        for size, small in ((n, small) for n in set(sum(sample.shapes, ())) for small in (0, 1)):
+            shapes = tuple(tuple(small if n == size else n for n in shape) for shape in sample.shapes)
+            operands = operands_of(
+                replace(sample, shapes=shapes, indices=dict.fromkeys(sample.indices, 1)), F64
+            )
+            calls = Calls(weighted=True).add("y", operator.name, operands, **sample.attributes)
+            try:
+                expected = calls.run()
+            except ShardlabError as error:
+                assert error.place
+            else:
+                assert_alike(calls.run(Interpreter()), expected)
+
+
+@pytest.mark.parametrize("dtype", [F64, DType.COMPLEX128], ids=str)
+def test_gradients_equal_finite_differences(dtype):
+    # Differences see through stop_gradient, and not through the rounding of a narrowing cast.
+    operators = [operator for name, operator in OPERATORS.items() if name not in ("stop_gradient", "cast")]
+    calls, step = (
+        sampled(dtype, operators).add("widened", "cast", [draw((3,), dtype)], dtype="complex128"),
+        1e-6,
+    )
+    results, forward = calls.run(), compile(spec_from(calls.spec() | {"context": {"mode": "pynative"}}))
+    for position in range(3):
+        names = [
+            name for name in calls.arrays if name.endswith(f".in{position}") and f"grad.{name}" in results
+        ]
+        directions = {name: draw(calls.arrays[name].shape, dtype, (-1, 1), seed=7) for name in names}
+        above, below = (
+            forward.run(
+                calls.arrays | {name: calls.arrays[name] + h * d for name, d in directions.items()}
+            ).outputs
+            for h in (step, -step)
+        )
+        for name, direction in directions.items():
+            outputs = [
+                y for y in above if y.split(".")[0] == name.split(".")[0] and above[y].dtype.kind in "fc"
+            ]
+            change = sum(np.vdot(calls.arrays[f"{y}.g"], above[y] - below[y]).real for y in outputs)
+            slope = np.vdot(results[f"grad.{name}"], direction).real
+            assert slope == pytest.approx(change / (2 * step), rel=1e-6, abs=1e-7), name
+
+
+@each_operator
+@pytest.mark.parametrize("devices", [2, 3])
+def test_each_cut_equals_the_unsharded_result(operator, devices):
+    calls = Calls(weighted=True)
+    for number, sample in enumerate(operator.samples):
+        operands = operands_of(sample, F64)
+        alone = Calls().add("y", operator.name, operands, **sample.attributes)
+        space = trace(spec_from(alone.spec())).outputs.popitem()[1].producer.space
+        for factor in dict.fromkeys(label for labels in space.operands for label in labels if label):
+            # Heads that share their keys are cut with them.
+            tied = {"heads", "shared"} if factor in ("heads", "shared") else {factor}
+            strategy = [[devices if label in tied else 1 for label in labels] for labels in space.operands]
+            calls.add(f"y{number}_{factor}", operator.name, operands, strategy=strategy, **sample.attributes)
+        if not operands:
+            calls.add(f"y{number}", operator.name, operands, layout=[devices], **sample.attributes)
+    expected = calls.run(parallel_mode="stand_alone")
+    assert_alike(calls.run(Interpreter() if devices == 3 else None, device_num=devices), expected)
