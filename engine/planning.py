@@ -187,7 +187,8 @@ class Plan:
         for name, budget in budgets.items():
             if budget is not None and (found := getattr(self, name)) > budget:
                 missed.append(f"{name} is {found:,}, over max_{name} of {budget:,}")
-        for direction, counts in (expect.collectives or {}).items():
+        for direction, written in (expect.collectives or {}).items():
+            counts = {str(kind): number for kind, number in written.items()}
             kinds = [each.kind for each in self.collectives if each.backward == (direction == "backward")]
             for kind in dict.fromkeys([*counts, *kinds]) if self.grad or direction == "forward" else ():
                 if kinds.count(kind) != counts.get(kind, 0):

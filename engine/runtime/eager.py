@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from time import perf_counter
 from types import ModuleType
 
@@ -43,6 +44,14 @@ class EagerRunner:
         array = self.given[rank][node] if node in self.given[rank] else self.arrays[rank][node]
         return array if self.xp is np else array.get()
 
+    def _failures(self) -> AbstractContextManager:
+        """NaN and overflow are results here, and a GPU that runs out of memory is a clear error."""
+        if self.xp is np:
+            return np.errstate(all="ignore")
+        from shardlab.kernels.cuda.environment import explaining_failures
+
+        return explaining_failures(self.xp)
+
     def _synchronise(self) -> None:
         if self.xp is not np:
             self.xp.cuda.get_current_stream().synchronize()
@@ -79,7 +88,7 @@ class EagerRunner:
         self.communication_s = 0.0
         first = next(iter(self.programs))
         walks = [self._walk(rank, times if rank == first else None) for rank in self.programs]
-        with np.errstate(all="ignore"):
+        with self._failures():
             for nodes in zip(*walks, strict=True):
                 self.communication_s += (seconds := self._move(dict(zip(self.programs, nodes, strict=True))))
                 if times is not None:

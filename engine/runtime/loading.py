@@ -26,9 +26,16 @@ def listed(names: Sequence[str], most: int = 8) -> str:
 
 
 def supply(
-    network: Network, arrays: Mapping[str, np.ndarray], files: Sequence[Path], partial: bool = False
+    network: Network,
+    arrays: Mapping[str, np.ndarray],
+    files: Sequence[Path],
+    partial: bool = False,
+    again: bool = False,
 ) -> Supply:
-    """Arrays win over files, later files over earlier ones, and those over what the spec says."""
+    """Arrays win over files, later files over earlier ones, and those over what the spec says.
+
+    When loading `again`, the spec has had its say, and only the arrays and files supply anything.
+    """
     tensors, warnings = network.tensors, []
     sources: dict[str, Source] = {}
     for path in files:
@@ -53,6 +60,8 @@ def supply(
             raise ShardlabError(f"{quoted(name)} is not an input or a param", hint=suggest(name, tensors))
         require_shape(name, np.shape(array), tensors[name].value.shape, tensors[name].reshape, "the array")
         sources[name] = Given(np.asarray(array))
+    if again:
+        return Supply(sources, warnings)
     missing = [n for n, x in tensors.items() if x.port.role == "param" and n not in sources and not x.written]
     if from_files and missing and not partial:
         message = f"some params were loaded, but not {listed(missing)}"

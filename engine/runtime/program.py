@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardlab.engine.data.sources import Filled, Source, read_block
+from shardlab.engine.data.sources import Box, Filled, Source, read_block
 from shardlab.engine.graph import NO_INDEX, Node, Port
 from shardlab.engine.ops import primitives as p
 from shardlab.engine.pipeline import Partitioned, RankProgram
@@ -52,20 +52,25 @@ class Program:
         files: Sequence[str | Path] = (),
         partial: bool = False,
     ) -> None:
-        """Puts every input and param on its ranks: from the arrays, the files, or else as the spec says."""
+        """Puts inputs and params on their ranks, from the arrays and the files.
+
+        The first call makes the others as the spec says; later calls leave them as they are.
+        """
+        network = self.partitioned.network
         with self.communicator.together():
-            sources, warnings = supply(
-                self.partitioned.network, arrays or {}, list(map(Path, files)), partial
-            )
+            sources, warnings = supply(network, arrays or {}, list(map(Path, files)), partial, self._loaded)
             for node in self._given:
-                supplied = node.op is p.INPUT and node.arg.role != "cotangent"
-                self.fill(node, sources.pop(node.arg.name) if supplied else Filled(1))
+                name = node.arg.name if node.op is p.INPUT and node.arg.role != "cotangent" else None
+                if name in sources:
+                    self.fill(node, sources.pop(name))
+                elif not self._loaded:
+                    self.fill(node, Filled(1))
         self.warnings += [warning for warning in warnings if warning not in self.warnings]
         self._loaded = True
 
     def fill(self, node: Node, source: Source) -> None:
         """Gives each rank of this process its block of an input."""
-        layout, first_holders = self.partitioned.graph.layouts[node], {}
+        layout, first_holders = self.partitioned.graph.layouts[node], dict[Box, int]()
         for rank, (schedule, _) in self.programs.items():
             block, box = schedule.graph.blocks[node], layout.box(node.shape, rank)
             if block not in schedule.given:
@@ -114,7 +119,7 @@ class Program:
         blocks = {rank: self.block(rank, node) for rank in owners if rank in self.programs}
         array = np.empty(node.shape if self.communicator.is_root else 0, node.dtype.numpy)
         for rank, block in self.communicator.collect(blocks, owners):
-            array[(*(slice(*span) for span in layout.box(node.shape, rank)), ...)] = block
+            array[tuple(slice(*span) for span in layout.box(node.shape, rank))] = block
         return array
 
     def ports(self, *roles: str) -> Iterator[tuple[Port, Node]]:

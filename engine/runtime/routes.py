@@ -38,7 +38,7 @@ def _overlaps(cut: Cut, size: int, start: int, stop: int) -> Iterator[tuple[int,
 
 
 def _boxes(move: Move, rank: int) -> list[Piece]:
-    """Each comes from the holder most like the receiver: itself if it can, and otherwise spreading the load."""
+    """Each comes from the holder most like the receiver, which spreads the load over the copies."""
     wanted = move.target.box(move.shape, rank)
     dims = [
         list(_overlaps(cut, size, *span))

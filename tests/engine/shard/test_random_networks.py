@@ -11,6 +11,7 @@ from sharded_networks import random_network
 from specs import spec_from
 
 from shardlab.engine import compile, load
+from shardlab.engine.lower.memory import plan_memory
 from shardlab.engine.runtime.communicator import Played
 from shardlab.engine.shard.layout import count
 
@@ -107,10 +108,8 @@ def large_block(mode, batch):
 def test_peak_bytes_is_the_arena_that_generated_code_runs_in():
     program = large_block("graph", 4)
     assert [arena.nbytes for arena in program.runner.arenas.values()] == [program.plan.peak_bytes] * 4
-    needed = sum(
-        program.plan.memory.uses[use] for use in ("inputs", "params", "outputs", "saved_activations")
-    )
-    assert needed < program.plan.peak_bytes < 2 * needed
+    live = plan_memory(program.programs[0].schedule, arena=False).nbytes
+    assert live <= program.plan.peak_bytes <= 1.1 * live
 
 
 def test_peak_bytes_is_what_numpy_allocates():
