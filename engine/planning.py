@@ -54,13 +54,17 @@ def _reason(reshard: Reshard, mesh: Mesh) -> str:
     move, layer = reshard.move, reshard.layer
     what = f"the gradient of {reshard.tensor}" if reshard.holds == "gradient" else reshard.tensor
     if move.source.pending:
-        ranks = count(move.group)
+        ranks, combiner = count(move.group), move.source.combiner
         if reshard.holds == "statistic":
-            return f"{layer.name} needs a {move.source.combiner} along an axis that is cut {ranks} ways"
-        kept = "; each keeps only its share" if move.kind == "reduce_scatter" else ""
-        return f"{layer.name} leaves {what} as partial {move.source.combiner}s on {ranks} ranks{kept}"
+            return f"{layer.name} needs a {combiner} along an axis that is cut {ranks} ways"
+        kept = "; each rank keeps a share" if move.kind == "reduce_scatter" else ""
+        source = "" if what == layer.name else f" in {layer.name}"
+        return f"{what} is a {combiner} over a dimension cut {ranks} ways{source}{kept}"
     before, after = mesh.describe(move.source), mesh.describe(move.target)
-    if layer.port or not layer.operator.listed:
+    if before == after:
+        why = "on other ranks" if move.kind == "permute" else "with other boundaries"
+        return f"{layer.name} needs the blocks of {what} {why}"
+    if not layer.operator.listed:
         return f"{what} is {before} and belongs in {after}"
     return f"{what} is {before} and {layer.name} needs it as {after}"
 
