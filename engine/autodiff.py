@@ -87,7 +87,8 @@ class _Expander:
         expansion = self.expansions[layer] = expand_layer(scope, sources)
         for position, (value, node) in enumerate(zip(layer.results, expansion.results, strict=True)):
             self.nodes[value] = node
-            self.graph.marks.setdefault(Mark("result", layer, position), node)
+            mark = Mark("result", layer, position)
+            self.graph.marks[mark._replace(kind="recomputed") if mark in self.graph.marks else mark] = node
 
     def forward(self) -> None:
         for layer in self.network.layers:

@@ -141,8 +141,8 @@ class Port(NamedTuple):
 class Mark(NamedTuple):
     """A point at a layer's edge that every compilation of a network has, however it is cut or fused."""
 
-    kind: Literal["result", "cotangent", "gradient"]
-    """One of the layer's results, that result's whole cotangent, or what the layer passes to an operand."""
+    kind: Literal["result", "recomputed", "cotangent", "gradient"]
+    """A result of the layer, the same made again, its whole cotangent, or what is passed to an operand."""
     layer: Layer
     position: int
 

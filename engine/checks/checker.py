@@ -1,0 +1,236 @@
+"""Runs the checks on one spec, sharing what they have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from shardlab.engine import api
+from shardlab.engine.autodiff import expand
+from shardlab.engine.checks import expect
+from shardlab.engine.checks.bounds import Rounding
+from shardlab.engine.checks.float64 import wide_dtype
+from shardlab.engine.checks.gradient import check_gradients
+from shardlab.engine.checks.layerwise import Judge, require_same_run
+from shardlab.engine.checks.taps import Taps
+from shardlab.engine.checks.verdicts import Failed, Report, Skipped, Verdict, chosen, judged
+from shardlab.engine.data.sources import read_block
+from shardlab.engine.graph import Graph
+from shardlab.engine.network import Network, Site
+from shardlab.engine.ops.scope import Target
+from shardlab.engine.pipeline import Partitioned, collector_paused
+from shardlab.engine.planning import Plan
+from shardlab.engine.runtime import world
+from shardlab.engine.runtime.communicator import Communicator, Played
+from shardlab.engine.runtime.launch import launch
+from shardlab.engine.runtime.loading import supply
+from shardlab.engine.runtime.machine import Processor, TooLarge, find_processor, show_bytes
+from shardlab.engine.runtime.program import Program, Results
+from shardlab.engine.shard.layout import Mesh
+from shardlab.schema.spec import Spec
+
+TOO_LARGE = "it is too large to run here"
+
+
+class Checker:
+    def __init__(
+        self,
+        spec: Spec,
+        arrays: Mapping[str, np.ndarray] | None = None,
+        files: Sequence[str | Path] = (),
+        partial_load: bool = False,
+    ) -> None:
+        self.context, self.supplied = spec.context, (arrays or {}, list(map(Path, files)), partial_load)
+        self.network, self.placed = api.trace_and_place(spec)
+        self.ranks = self.placed.mesh.ranks
+        self.everyone = world.communicator(self.ranks) if world.launched() else Played(1)
+        self.warnings = list(self.placed.warnings)
+        self.first_not_finite: str | None = None
+        self._processors: dict[str, Processor] = {}
+        self._results: Results | None = None
+        """Of the spec's own program, once a check has run it."""
+
+    @cached_property
+    @collector_paused()
+    def graph(self) -> Graph:
+        """What every run is held against: one device, and no fused attention."""
+        return expand(self.network, {}, Target(), grad=True)
+
+    @cached_property
+    def memory_needed(self) -> int:
+        """An estimate: the inputs, each layer's edges in float64, and the temporaries of the largest node."""
+        edges = {node for mark, node in self.graph.marks.items() if mark.kind != "gradient"}
+        sizes = {node: node.size * wide_dtype(node.dtype).itemsize for node in self.graph.nodes}
+        return sum(sizes[node] + node.nbytes for node in edges) + 6 * max(sizes.values(), default=0)
+
+    @cached_property
+    def fits(self) -> bool:
+        return self.everyone.gather(self.memory_needed <= psutil.virtual_memory().available)[0]
+
+    @cached_property
+    def inputs(self) -> dict[str, np.ndarray]:
+        sources, warnings = supply(self.network, *self.supplied)
+        self.warnings += warnings
+        values = {name: tensor.value for name, tensor in self.network.tensors.items()}
+        return {
+            name: read_block(sources[name], x.shape, tuple((0, size) for size in x.shape), x.dtype, name)
+            for name, x in values.items()
+        }
+
+    def _on_root(self, check: str, run: Callable[[], None]) -> Verdict:
+        """One process judges, so that all of them reach the same verdict."""
+        with self.everyone.together():
+            verdict = judged(check, run) if self.everyone.is_root else None
+        return self.everyone.gather(verdict)[0] or Verdict(check, "error")
+
+    def _processor(self, mode: str) -> Processor:
+        if mode not in self._processors:
+            self._processors[mode] = find_processor(
+                self.context.model_copy(update={"mode": mode}), self.everyone
+            )
+        return self._processors[mode]
+
+    def _partitioned(self, network: Network, compiled: bool, sharded: bool) -> Partitioned:
+        mesh, placement = self.placed.mesh, self.placed.placement
+        if not sharded:
+            mesh, placement = Mesh(1, {}), {layer: {} for layer in network.layers}
+        return Partitioned.of(network, mesh, placement, api.target_of(self.context, compiled), grad=True)
+
+    def _run(self, partitioned: Partitioned, mode: str, tapped: bool) -> Program:
+        sharded = partitioned.mesh.ranks > 1
+        communicator: Communicator = Played(1)
+        if sharded:
+            communicator = self.everyone if world.launched() else world.communicator(self.ranks)
+        program = launch(partitioned, self._processor(mode), communicator, tapped=tapped)
+        # Ranks read their own blocks, as they do in a real run, so that this too is checked.
+        program.load(*(self.supplied if sharded or "inputs" not in vars(self) else (self.inputs,)))
+        program.step()
+        self.warnings += [x for x in program.warnings if x not in program.plan.warnings]
+        self.warnings += self._processor(mode).warnings
+        return program
+
+    def _prepare_layerwise(self, mode: str, sharded: bool) -> Callable[[], bool]:
+        """Runs a program with and without taps. The function returned judges them: did it compare any?"""
+        compiled = self._processor(mode).device is not None
+        partitioned = self._partitioned(self.network, compiled, sharded)
+        untapped = self._run(partitioned, mode, tapped=False).results() if compiled else None
+        program = self._run(partitioned, mode, tapped=True)
+        if mode == self.context.mode and partitioned.mesh.ranks == self.ranks:
+            self._results = untapped or program.results()
+        taps = Taps(program)
+        setting = f"on {self.ranks} devices" if sharded else f"in {mode} mode"
+
+        def judge() -> bool:
+            judge = Judge(self.graph, taps, Rounding(partitioned.target, partitioned.placement), setting)
+            try:
+                judge.run(self.inputs)
+            finally:
+                self.first_not_finite = self.first_not_finite or judge.first_not_finite
+            if untapped:
+                require_same_run(self.network, taps, untapped, setting)
+            return judge.compared
+
+        return judge
+
+    def _require_room(self) -> None:
+        if not self.fits:
+            raise Skipped(f"{TOO_LARGE}: a float64 reference needs about {show_bytes(self.memory_needed)}")
+
+    def reference(self) -> Verdict:
+        def run() -> None:
+            self.inputs  # noqa: B018  Made once, for every run to load.
+            modes = sorted(("graph", "pynative"), key=lambda mode: mode != self.context.mode)
+            _require_compared([self._prepare_layerwise(mode, sharded=False)() for mode in modes])
+
+        self._require_room()
+        return self._on_root("reference", run)
+
+    def sharding(self) -> Verdict:
+        if self.ranks == 1:
+            raise Skipped("it runs on one device")
+        self._require_room()
+        judge = self._prepare_layerwise(self.context.mode, sharded=True)
+        return self._on_root("sharding", lambda: _require_compared([judge()]))
+
+    def gradient(self) -> Verdict:
+        if not (self.network.wrt and self.network.seeds):
+            raise Skipped("there is nothing to differentiate")
+        self._require_room()
+        return self._on_root("gradient", lambda: check_gradients(self.network, self.graph, self.inputs))
+
+    def _require_budgets(self) -> None:
+        partitioned = self._partitioned(self.network, self.context.mode == "graph", sharded=True)
+        if missed := Plan(partitioned, partitioned.program(0)).missed_budgets():
+            raise Failed("; ".join(missed), site=Site(self.network.spec, ("expect",)))
+
+    def expect(self) -> Verdict:
+        asked, mode = self.network.spec.expect, self.context.mode
+        with self.everyone.together():
+            wanted = expect.expectations(self.network)
+        budgets = asked.max_comm_bytes is not None or asked.max_peak_bytes is not None or asked.collectives
+        if budgets:
+            self._require_budgets()
+        if not (wanted or asked.finite):
+            return (
+                Verdict("expect", "passed") if budgets else Verdict("expect", "skipped", "it expects nothing")
+            )
+        network = expect.with_outputs_for(self.network, wanted)
+        compiled, results = self._processor(mode).device is not None, self._results
+        if results is None or network is not self.network:
+            try:
+                results = self._run(self._partitioned(network, compiled, sharded=True), mode, False).results()
+            except TooLarge:
+                if not budgets:
+                    raise
+                self.warnings.append(f"its expected values were not compared: {TOO_LARGE}")
+                return Verdict("expect", "passed", "only its budgets were checked")
+
+        def compare(results: Results) -> None:
+            expect.require_values(
+                self.network, wanted, results, Rounding(api.target_of(self.context, compiled))
+            )
+            if asked.finite:
+                expect.require_finite(self.network, results, self.first_not_finite)
+
+        return self._on_root("expect", partial(compare, results))
+
+    def _verdict(self, check: str) -> Verdict:
+        try:
+            return getattr(self, check)()
+        except (Failed, Skipped) as ending:
+            return Verdict.of_ending(check, ending)
+        except TooLarge:
+            return Verdict(check, "skipped", TOO_LARGE)
+
+    def report(self, checks: Sequence[str]) -> Report:
+        with self.everyone.together():
+            if self.context.device_target == "gpu":
+                self._processor(self.context.mode)
+        verdicts = [self._verdict(check) for check in checks]
+        warnings = [*self.warnings, *filter(None, [self.first_not_finite])]
+        return self.everyone.gather(Report(verdicts, list(dict.fromkeys(warnings))))[0]
+
+
+def _require_compared(compared: Iterable[bool]) -> None:
+    if not any(compared):
+        raise Skipped("there is no element to compare")
+
+
+def check(
+    spec: Spec,
+    only: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    arrays: Mapping[str, np.ndarray] | None = None,
+    files: Sequence[str | Path] = (),
+    partial_load: bool = False,
+) -> Report:
+    """Runs the checks, or `only` some, on one spec. `arrays` and `files` supply inputs and params by name.
+
+    A check that fails is a verdict in the report; a bad spec or file raises `ShardlabError`.
+    """
+    checks = chosen(only, skip)
+    return Checker(spec, arrays, files, partial_load).report(checks)

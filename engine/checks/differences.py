@@ -1,0 +1,214 @@
+"""Holds one unit's gradient against finite differences along a random direction.
+
+For a direction d and a cotangent g, <g, J d> by differences must equal <gradient, d>. Each element of g is
+chosen after the slopes are known: zero at a kink, and otherwise such that every result counts alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardlab.engine.checks.bounds import Ball, Rounding
+from shardlab.engine.checks.float64 import compute, walk, wide
+from shardlab.engine.checks.units import Unit
+from shardlab.engine.graph import Node, needed
+from shardlab.engine.ops import primitives as p
+
+STEP = 1e-5
+SHORTER = 0.381966
+"""The second step over the first. No simple fraction, so that a periodic function cannot fool both."""
+SMOOTH = 1e-4
+"""A slope is used if its estimates agree this well, or to within their rounding."""
+RESOLVED = 1e5
+"""A slope counts in full once it is this many times its uncertainty."""
+
+
+class Wrong(NamedTuple):
+    """One element of a gradient, scaled to a cotangent of 1 at the result that depends on it most."""
+
+    index: tuple[int, ...]
+    gradient: float
+    difference: float
+    tolerance: float
+
+
+class _Slope(NamedTuple):
+    """One result's change along the direction."""
+
+    value: np.ndarray
+    truncation: np.ndarray
+    noise: np.ndarray
+    usable: np.ndarray
+
+
+def _dot(a: Iterable[np.ndarray], b: Iterable[np.ndarray]) -> float:
+    return sum(float(np.vdot(x, y).real) for x, y in zip(a, b, strict=True))
+
+
+def _norm(arrays: Iterable[np.ndarray]) -> float:
+    return sum(float(np.vdot(x, x).real) for x in arrays) ** 0.5
+
+
+class Differences:
+    def __init__(self, unit: Unit, values: Sequence[np.ndarray], rtol: float) -> None:
+        self.unit, self.rtol, self.random = unit, rtol, np.random.default_rng(0)
+        self.point = {node: value for (_, node), value in zip(unit.sources, values, strict=True)}
+        self.outputs = [i for i, node in enumerate(unit.results) if node.dtype.inexact]
+        self.results = [unit.results[i] for i in self.outputs]
+        self.forward = unit.towards(self.results)
+        fixed = [node for node in self.forward if self._is_fixed(node)]
+        self.fixed = walk(needed(self.forward, fixed), self.point, compute, set(fixed))
+        self.fixed = {node: self.fixed[node] for node in fixed}
+        eps = np.finfo(float).eps
+        inexact = {
+            x: Ball(v, np.asarray(eps * abs(v)) if x.dtype.inexact else None) for x, v in self.point.items()
+        }
+        given = inexact | {node: Ball(value) for node, value in self.fixed.items()}
+        balls = walk(self.forward, given, Rounding().step, self.results)
+        self.base = [balls[node] for node in self.results]
+        self.compared = False
+
+    def _is_fixed(self, node: Node) -> bool:
+        """Steps, integers and `stop_gradient` pass no gradient, so they keep their values."""
+        flat = node.op.c is not None and node.op.gradient is None and node.scope.layer not in self.unit.gates
+        return node.op is not p.INPUT and (flat or not node.dtype.inexact)
+
+    def _at(self, source: Node, shift: np.ndarray) -> list[np.ndarray]:
+        given = self.point | self.fixed | {source: np.asarray(self.point[source] + shift)}
+        values = walk(self.forward, given, compute, self.results)
+        return [wide(values[node]) for node in self.results]
+
+    def _slopes(self, source: Node, direction: np.ndarray) -> list[_Slope]:
+        slopes = []
+        samples = (self._at(source, direction * step) for step in (1, -1, SHORTER, -SHORTER))
+        for (centre, error), up, down, near_up, near_down in zip(self.base, *samples, strict=True):
+            far, near = (up - down) / 2, (near_up - near_down) / (2 * SHORTER)
+            # The one-sided slopes differ in proportion to the step, except across a kink.
+            bend = (near_up + near_down - 2 * centre) / SHORTER - (up + down - 2 * centre) * SHORTER
+            truncation = abs(far - near) + abs(bend)
+            noise = np.zeros(near.shape) if error is None else error / SHORTER
+            usable = np.isfinite(truncation + noise) & (truncation <= SMOOTH * abs(near) + 4 * noise)
+            slopes.append(_Slope(*(np.where(usable, x, 0) for x in (near, truncation, noise, usable))))
+        return slopes
+
+    def _draw(self, like: np.ndarray) -> np.ndarray:
+        """Sizes from a half to one, with any sign or phase."""
+        size = self.random.uniform(0.5, 1, like.shape)
+        turn = self.random.uniform(-np.pi, np.pi, like.shape)
+        return size * (np.exp(1j * turn) if like.dtype.kind == "c" else np.sign(turn))
+
+    def _cotangent(self, slope: _Slope) -> np.ndarray:
+        """It points along each resolved slope, so that an error of scale adds up instead of cancelling."""
+        size, doubt = abs(slope.value), slope.truncation + slope.noise
+        drawn, scale = self._draw(slope.value), size + RESOLVED * doubt
+        along = slope.value / size * (abs(drawn) + 0.25 * drawn)
+        # A result that does not move at all still shows a gradient that should be zero.
+        scale = np.where(scale > 1e-100, scale, STEP)
+        return np.where(slope.usable, np.where(size > 4 * doubt, along, drawn) / scale, 0)
+
+    def _gradient(self, position: int, cotangents: Sequence[np.ndarray]) -> Ball:
+        node, source = self.unit.gradients[position], self.unit.sources[position][1]
+        if node is None:
+            return Ball(np.zeros(source.shape))
+        given = {seed: np.zeros(seed.shape, seed.dtype.numpy) for seed in self.unit.seeds} | self.point
+        given |= {self.unit.seeds[i]: g for i, g in zip(self.outputs, cotangents, strict=True)}
+        balls = {x: Ball(value) for x, value in given.items()}
+        return walk(self.unit.towards([node]), balls, Rounding().step, [node])[node]
+
+    def _tolerance(
+        self, slopes: Sequence[_Slope], cotangents: Sequence[np.ndarray], own: np.ndarray
+    ) -> float:
+        weights = [abs(g) for g in cotangents]
+        leaning = _dot(weights, (self.rtol * abs(x.value) + 4 * x.truncation for x in slopes))
+        return leaning + 4 * _norm([own, *(w * x.noise for w, x in zip(weights, slopes, strict=True))])
+
+    def _probe(self, position: int, steps: np.ndarray, locate: bool) -> Wrong | float:
+        """What is wrong or, if nothing is, the share of the results whose slopes were resolved."""
+        source = self.unit.sources[position][1]
+        direction = np.asarray(self._draw(self.point[source]) * steps)
+        for _ in range(3):
+            slopes = self._slopes(source, direction)
+            cotangents = [self._cotangent(slope) for slope in slopes]
+            gradient, error = self._gradient(position, cotangents)
+            error = np.zeros(source.shape) if error is None else error
+            lost = ~np.isfinite(abs(gradient) + error) & (direction != 0)
+            if (
+                (nan := np.isnan(gradient) & lost).any()
+                and self.unit.gates
+                and all(x.usable.all() for x in slopes)
+            ):
+                # A call's own rule gives NaN where the function is smooth.
+                return self._locate(source, direction * nan, cotangents, gradient, np.zeros(source.shape))
+            if not lost.any():
+                break
+            # A pole among the results spoils the gradient of all that it depends on, so those stay put.
+            direction = np.where(lost, 0, direction)
+        else:
+            return 0.0
+        gradient, error = (np.where(direction != 0, x, 0) for x in (gradient, error))
+        gap = _dot(cotangents, (x.value for x in slopes)) - _dot([gradient], [direction])
+        if abs(gap) > self._tolerance(slopes, cotangents, error * abs(direction)):
+            return (
+                self._locate(source, direction, cotangents, gradient, error) if locate else Wrong((), 0, 0, 0)
+            )
+        self.compared |= bool(direction.any()) and any(x.usable.any() for x in slopes)
+        blurred = (~x.usable | (abs(x.value) < RESOLVED * x.noise) for x in slopes)
+        return 1 - float(np.mean(np.concatenate([x.ravel() for x in blurred])))
+
+    def _locate(
+        self,
+        source: Node,
+        direction: np.ndarray,
+        cotangents: list[np.ndarray],
+        gradient: np.ndarray,
+        error: np.ndarray,
+    ) -> Wrong:
+        """Halves the direction until one element is left, keeping the half that is further out."""
+
+        def along(elements: np.ndarray) -> np.ndarray:
+            part = np.zeros_like(direction)
+            part.flat[elements] = direction.flat[elements]
+            return part
+
+        def gap(elements: np.ndarray) -> float:
+            shift = along(elements) * SHORTER
+            ends = zip(cotangents, self._at(source, shift), self._at(source, -shift), strict=True)
+            slopes = (np.where(g != 0, up - down, 0) / (2 * SHORTER) for g, up, down in ends)
+            return _dot(cotangents, slopes) - _dot([gradient.flat[elements]], [direction.flat[elements]])
+
+        elements = np.flatnonzero(direction)
+        while len(elements) > 1:
+            elements = max(np.array_split(elements, 2), key=lambda half: abs(gap(half)))
+        index = tuple(map(int, np.unravel_index(elements[0], direction.shape)))
+        slopes, step = self._slopes(source, along(elements)), direction[index]
+        moved = [np.where(x.value != 0, g, 0) for g, x in zip(cotangents, slopes, strict=True)]
+        weights, values = (
+            np.concatenate([np.ravel(x) for x in xs]) for xs in (moved, [x.value for x in slopes])
+        )
+        scale = (weights[np.argmax(abs(weights * values))] or 1 / STEP) * step
+        scale = float(scale if np.isrealobj(scale) else abs(scale))
+        found, wanted = _dot([gradient[index]], [step]), _dot(moved, (x.value for x in slopes))
+        tolerance = self._tolerance(slopes, moved, error[index] * abs(step))
+        return Wrong(index, found / scale, wanted / scale, tolerance / abs(scale))
+
+    def wrong(self, position: int) -> Wrong | None:
+        """Tests one operand's gradient."""
+        size = abs(self.point[self.unit.sources[position][1]])
+        if not size.size or not any(node.size for node in self.results):
+            return None
+        # Steps in proportion suit poles near zero; where they drown in rounding, steps of one size are tried.
+        plain = np.maximum(size * 1e-3, 1)
+        with np.errstate(all="ignore"):
+            for scale in (np.where(size > 0, np.minimum(size, plain), 1), plain):
+                outcome = self._probe(position, STEP * scale, locate=False)
+                if isinstance(outcome, Wrong):
+                    # A kink that slipped through will not do so again, along another direction and step.
+                    outcome = self._probe(position, STEP * scale / 3, locate=True)
+                if isinstance(outcome, Wrong):
+                    return outcome
+                if outcome > 0.5:
+                    break
+        return None

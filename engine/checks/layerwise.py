@@ -1,0 +1,158 @@
+"""The `reference` and `sharding` checks: each layer of a tapped run against float64, from the same inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shardlab.engine.checks.bounds import Ball, Rounding, limits
+from shardlab.engine.checks.compare import distance, show_element, worst
+from shardlab.engine.checks.float64 import walk, wide
+from shardlab.engine.checks.taps import Held, Taps
+from shardlab.engine.checks.verdicts import Failed
+from shardlab.engine.graph import Graph, Mark, Node
+from shardlab.engine.network import Network
+from shardlab.engine.ops import primitives as p
+from shardlab.engine.runtime.program import Results
+from shardlab.engine.shard.partition import Reshard
+
+SAME_RUN_EPSILONS = 256
+"""How far a tapped run's results may be from an untapped one's, in epsilons of their largest element."""
+
+
+def subject(mark: Mark) -> str:
+    kind, layer, position = mark
+    if kind == "gradient":
+        return f"the gradient it passes to {layer.operands[position].name}"
+    result = f"result {position}" if len(layer.results) > 1 else "value" if layer.port else "result"
+    return {"result": "its", "recomputed": "its recomputed", "cotangent": "the gradient of its"}[
+        kind
+    ] + f" {result}"
+
+
+class Judge:
+    """Walks the unsharded graph in float64. At each layer's edge it compares, then goes on from the tap."""
+
+    def __init__(self, graph: Graph, taps: Taps, rounding: Rounding, setting: str) -> None:
+        """`setting` says which run this is: `in graph mode`."""
+        self.graph, self.taps, self.rounding, self.setting = graph, taps, rounding, setting
+        self.edges: dict[Node, list[tuple[Mark, Sequence[Node]]]] = defaultdict(list)
+        for mark, node in graph.marks.items():
+            self.edges[node].append((mark, [version.node for version in taps.graph.versions.get(mark, ())]))
+        for port, node in graph.results.items():
+            mark = Mark("result" if port.role == "output" else "cotangent", node.scope.layer, 0)
+            self.edges[node].append((mark, [taps.graph.results[port]]))
+        self.adopted: dict[Node, Ball] = {}
+        """For each tap that has been judged, the ball that stands for it."""
+        self.compared = False
+        self.first_not_finite: str | None = None
+        self._infinite: set[object] = set()
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> None:
+        def step(node: Node, operands: list[Ball]) -> Ball:
+            if node.op is not p.INPUT:
+                ball = self.rounding.step(node, operands)
+            elif node.arg.role == "cotangent":
+                ball = Ball(np.broadcast_to(np.ones((), node.dtype.numpy), node.shape))
+            else:
+                ball = Ball(inputs[node.arg.name])
+            for mark, versions in self.edges.get(node, ()):
+                ball = self._judge(mark, [x for x in versions if x in self.taps.blocks], ball)
+            return ball
+
+        walk(self.graph.nodes, {}, step)
+
+    def _judge(self, mark: Mark, versions: Sequence[Node], expected: Ball) -> Ball:
+        if not versions:
+            return expected
+        if not (mark.kind == "result" and mark.layer.port):
+            self.compared = self.compared or bool(
+                expected.value.size and (expected.error is None or expected.error.min() < np.inf)
+            )
+        if all(self.adopted.get(node) is expected for node in versions):
+            return expected
+        first = self.taps.held(versions[0])
+        self._compare(
+            mark, versions[0], first, self._tolerated(expected, first, versions[0]), "float64 gives"
+        )
+        made = ball = first.ball()
+        settled = first.slack is None
+        for node in versions[1:]:
+            held = self.taps.held(node)
+            self._compare(mark, node, held, made.widened(held.slack), "before it was")
+            if not settled and held.slack is None:
+                ball, settled = held.ball(), True
+            elif settled and (held.odd_copies or first.slack is not None):
+                ball = ball.widened(distance(held.value, ball.value)).widened(held.ball().error)
+        self._note_not_finite(mark, ball.value)
+        if (dtype := versions[0].dtype).inexact and (floor := self.rounding.flushed(dtype)):
+            size = abs(wide(ball.value))
+            ball = ball.widened(
+                np.where(size < floor, size, 0) if ((size < floor) & (size > 0)).any() else None
+            )
+        self.adopted |= dict.fromkeys(versions, ball)
+        return ball
+
+    @staticmethod
+    def _tolerated(expected: Ball, held: Held, node: Node) -> Ball:
+        """Terms that overflow excuse themselves only where the reference's own terms are that large."""
+        if held.slack is None:
+            return expected
+        eps, *_, largest = limits(node.dtype)
+        huge = expected.error is not None and expected.error > eps * largest
+        return expected.widened(np.where(np.isfinite(held.slack) | huge, held.slack, 0))
+
+    def _compare(self, mark: Mark, node: Node, held: Held, expected: Ball, source: str) -> None:
+        if mismatch := worst(held.value, *expected):
+            complaint = f"is wrong {self.setting}: {mismatch.describe(source)}"
+        elif odd := held.worst_copy(expected.error):
+            copy, mismatch = odd
+            difference = mismatch.describe(f"rank {copy.original_rank} has")
+            complaint = f"has copies that differ {self.setting}: on rank {copy.rank}, {difference}"
+        else:
+            return
+        if node.op is not p.MOVE:
+            raise Failed.at(mark.layer, f"{subject(mark)} {complaint}")
+        reshard: Reshard = node.arg
+        what = f"the gradient of {reshard.tensor}" if reshard.holds == "gradient" else reshard.tensor
+        raise Failed.at(reshard.layer, f"after the {reshard.move.kind}, {what} {complaint}")
+
+    def _note_not_finite(self, mark: Mark, value: np.ndarray) -> None:
+        """An infinity that was written down, as in a mask, is no overflow; nor is what follows from it."""
+        if self.first_not_finite or np.isfinite(value).all():
+            return
+        kind, layer, position = mark
+        nan = np.isnan(value)
+        if not nan.any() and kind in ("result", "recomputed"):
+            written = (x in self._infinite or np.isinf(x.number or 0) for x in layer.operands)
+            if layer.port or any(written):
+                self._infinite.add(layer.results[position])
+                return
+        what, where = ("NaN", nan) if nan.any() else ("infinity", np.isinf(value))
+        at = show_element(tuple(map(int, np.unravel_index(np.argmax(where), value.shape))))
+        extent = f" ({int(where.sum()):,} of {value.size:,} elements, from {at})" if value.size > 1 else ""
+        self.first_not_finite = f"{layer}: {what} first appears in {subject(mark)}{extent}"
+
+
+def require_same_run(network: Network, taps: Taps, untapped: Results, setting: str) -> None:
+    """Taps only add stores to the kernels, so what was judged must be what runs without them."""
+    for port, node in taps.graph.results.items():
+        tapped = taps.held(node).value
+        found = (untapped.outputs if port.role == "output" else untapped.grads)[port.name]
+        if not worst(found, tapped, None):
+            continue
+        tolerance = None
+        if node.dtype.inexact:
+            size = abs(wide(tapped))
+            relative = SAME_RUN_EPSILONS * limits(node.dtype.computed_as).eps + 2 * limits(node.dtype).eps
+            tolerance = np.asarray(relative * size.max(where=np.isfinite(size), initial=0))
+        if mismatch := worst(found, tapped, tolerance):
+            value = network.outputs[port.name] if port.role == "output" else network.tensors[port.name].value
+            assert value.producer
+            what = port.name if port.role == "output" else f"the gradient of {port.name}"
+            difference = mismatch.describe("storing them gives")
+            raise Failed.at(
+                value.producer, f"{what} changes {setting} when layers are not stored: {difference}"
+            )

@@ -1,0 +1,100 @@
+"""Reads what a tapped program holds, and puts the ranks' blocks together."""
+
+from __future__ import annotations
+
+from math import log2
+from typing import NamedTuple
+
+import numpy as np
+
+from shardlab.engine.checks.bounds import SUM_EPSILONS, Ball, limits
+from shardlab.engine.checks.compare import Mismatch, distance, worst
+from shardlab.engine.checks.float64 import wide, wide_dtype
+from shardlab.engine.graph import Node
+from shardlab.engine.runtime.program import Program
+from shardlab.engine.shard.layout import count, index
+
+
+class Copy(NamedTuple):
+    """A block that is not the same as another rank's."""
+
+    rank: int
+    original_rank: int
+    box: tuple
+    block: np.ndarray
+    original: np.ndarray
+
+
+class Held(NamedTuple):
+    """One version of a value, whole."""
+
+    value: np.ndarray
+    slack: np.ndarray | None
+    """For a pending sum: how far from `value` adding up its terms may land."""
+    odd_copies: list[Copy]
+
+    def worst_copy(self, tolerance: np.ndarray | None) -> tuple[Copy, Mismatch] | None:
+        for copy in self.odd_copies:
+            allowed = None if tolerance is None else tolerance[copy.box]
+            if found := worst(copy.block, copy.original, allowed):
+                at = tuple(span.start + i for span, i in zip(copy.box, found.index, strict=False))
+                return copy, found._replace(index=at)
+        return None
+
+    def ball(self) -> Ball:
+        """What the layers that use it may have been given."""
+        spread = np.zeros(self.value.shape) if self.odd_copies else None
+        for copy in self.odd_copies:
+            assert spread is not None
+            spread[copy.box] += distance(copy.block, copy.original)
+        return Ball(self.value, self.slack).widened(spread)
+
+
+class Taps:
+    """Under MPI every process makes one, and only the root's has blocks."""
+
+    def __init__(self, program: Program) -> None:
+        self.graph = graph = program.partitioned.graph
+        tapped = [version.node for versions in graph.versions.values() for version in versions]
+        nodes = list(dict.fromkeys([*tapped, *graph.results.values()]))
+        communicator, ranks = program.communicator, range(program.partitioned.mesh.ranks)
+        computed = communicator.gather([self._computed(program, node) for node in nodes])
+        self.blocks: dict[Node, dict[int, np.ndarray]] = {}
+        for node, *everywhere in zip(nodes, *computed, strict=True):
+            if all(everywhere):
+                own = {rank: program.block(rank, node) for rank in program.programs}
+                self.blocks[node] = dict(communicator.collect(own, ranks))
+
+    @staticmethod
+    def _computed(program: Program, node: Node) -> bool:
+        schedules = (schedule for schedule, _ in program.programs.values())
+        return all(x.graph.blocks[node] in x.kept or x.graph.blocks[node] in x.given for x in schedules)
+
+    def held(self, node: Node) -> Held:
+        layout = self.graph.layouts[node]
+        firsts: dict[tuple[int, int], tuple[int, tuple, np.ndarray]] = {}
+        odd = []
+        for rank, block in self.blocks[node].items():
+            box = (*(slice(*span) for span in layout.box(node.shape, rank)), ...)
+            key = index(layout.digits, rank), index(layout.pending, rank)
+            first, _, original = firsts.setdefault(key, (rank, box, block))
+            if first != rank and block.tobytes() != original.tobytes():
+                odd.append(Copy(rank, first, box, block, original))
+        if len(firsts) == 1:
+            return Held(original, None, odd)
+        summed = bool(layout.pending) and layout.combiner == "sum" and node.dtype.inexact
+        value = np.empty(node.shape, (wide_dtype(node.dtype) if summed else node.dtype).numpy)
+        magnitude = np.zeros(node.shape if summed else ())
+        combine = {"sum": np.add, "max": np.maximum, "min": np.minimum}[layout.combiner]
+        for (_, term), (_, box, block) in sorted(firsts.items()):
+            value[box] = combine(value[box], wide(block)) if term else block
+            if summed:
+                magnitude[box] += abs(wide(block))
+        return Held(value, _slack(node, magnitude, count(layout.pending)) if summed else None, odd)
+
+
+def _slack(node: Node, magnitude: np.ndarray, terms: int) -> np.ndarray:
+    eps, subnormal, _, largest = limits(node.dtype)
+    relative = eps * (1 + log2(terms) / 2) + SUM_EPSILONS * limits(node.dtype.computed_as).eps
+    slack = relative * magnitude + terms * subnormal
+    return np.where(magnitude + slack <= largest, slack, np.inf)
