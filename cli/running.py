@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,12 +98,16 @@ def _saved_nodes(program: Program, path: Path, roles: Sequence[str]) -> dict[str
 
 
 def _save(program: Program, path: Path, nodes: dict[str, Node]) -> None:
-    from shardlab.engine.data.files import save_tensors
+    from shardlab.engine.data.files import stream_tensors
 
-    arrays = {key: program.whole(node) for key, node in nodes.items()}
+    arrays = (program.whole(node) for node in nodes.values())
     with program.communicator.together():
-        if program.communicator.is_root:
-            save_tensors(path, arrays)
+        try:
+            if program.communicator.is_root:
+                stream_tensors(path, {key: (node.shape, node.dtype) for key, node in nodes.items()}, arrays)
+        finally:
+            # Every rank takes part in gathering each tensor, even once the root has failed to write.
+            deque(arrays, maxlen=0)
 
 
 def _targets(save: Path | None, save_inputs: Path | None) -> dict[Path, tuple[str, ...]]:

@@ -18,7 +18,6 @@ from typing import IO
 
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
@@ -35,6 +34,9 @@ _SAFETENSORS_DTYPES: dict[str, np.dtype] = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{sign}{8 * size}": np.dtype(f"<{sign.lower()}{size}") for sign in "IU" for size in (1, 2, 4, 8)},
 }
+
+Forms = Mapping[str, tuple[tuple[int, ...], DType]]
+"""Each key's shape and dtype."""
 
 _BAD_HEADER = (ValueError, TypeError, SyntaxError, TokenError, SafetensorError)
 _BAD_ARCHIVE = (EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -157,18 +159,40 @@ def check_savable(path: Path, dtypes: Mapping[str, DType]) -> None:
 
 
 def save_tensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-    check_savable(path, {key: DType(array.dtype.name) for key, array in arrays.items()})
-    write = _write_npz if path.suffix.lower() == ".npz" else safetensors.numpy.save_file
+    forms = {key: (array.shape, DType(array.dtype.name)) for key, array in arrays.items()}
+    stream_tensors(path, forms, iter(arrays.values()))
+
+
+def stream_tensors(path: Path, forms: Forms, arrays: Iterator[np.ndarray]) -> None:
+    """Saves one array for each key, in order, and holds only one at a time."""
+    check_savable(path, {key: dtype for key, (_, dtype) in forms.items()})
+    write = _write_npz if path.suffix.lower() == ".npz" else _write_safetensors
     with atomic_write(path) as draft:
-        write(arrays, draft)
+        write(forms, arrays, draft)
 
 
-def _write_npz(arrays: dict[str, np.ndarray], path: Path) -> None:
+def _write_safetensors(forms: Forms, arrays: Iterator[np.ndarray], path: Path) -> None:
+    # The library wants every tensor in memory at once. Wide dtypes lie first, so that all are aligned.
+    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
+    entries: dict[str, dict] = {}
+    end = 0
+    for key, (shape, dtype) in sorted(forms.items(), key=lambda item: -item[1][1].itemsize):
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[key] = {"dtype": codes[dtype.numpy], "shape": shape, "data_offsets": (start, end)}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        data_start = file.write(len(header).to_bytes(8, "little") + header)
+        for key in forms:
+            file.seek(data_start + entries[key]["data_offsets"][0])
+            file.write(next(arrays).ravel().view(np.uint8).data)
+
+
+def _write_npz(forms: Forms, arrays: Iterator[np.ndarray], path: Path) -> None:
     # np.savez takes keys as keyword arguments, and would mistake `file` and `allow_pickle` for its own.
     with zipfile.ZipFile(path, "w") as archive:
-        for key, array in arrays.items():
+        for key in forms:
+            array = np.asarray(next(arrays), order="C")
             portable = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, portable, allow_pickle=False)
@@ -182,13 +206,12 @@ def atomic_write(path: Path) -> Iterator[Path]:
     draft = target.with_name(f".shardlab-{secrets.token_hex(8)}.tmp")
     try:
         draft.touch(exist_ok=False)
-        # Some writers swap the draft for a private file of their own.
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft
         draft.chmod(mode)
         draft.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise ShardlabError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+    except OSError as error:
+        raise ShardlabError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         draft.unlink(missing_ok=True)
 

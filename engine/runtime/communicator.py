@@ -40,7 +40,7 @@ class Communicator(Protocol):
         """On the root, the host array of each of the owners in turn. Every process must exhaust it."""
 
     def together(self) -> AbstractContextManager[None]:
-        """A stretch without communication, after which an error on any process is raised on all."""
+        """An error in it, on any process, is raised on all at its end. It must leave no rank waiting."""
 
 
 def box(block: Array, start: Sequence[int], piece: routes.Piece) -> Array:
