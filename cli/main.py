@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import click
 
+from shardlab.cli.catalogue import models, ops, schema
 from shardlab.cli.planning import plan
 from shardlab.cli.running import grad, run
 from shardlab.cli.terminal import print_error
@@ -20,16 +21,23 @@ REFUSED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
-    """Every rank raises these alike, so the root alone prints them."""
+def _reporting() -> Iterator[None]:
+    """Every rank raises a ShardlabError alike, so the root alone prints it."""
     from shardlab.engine.runtime.world import is_root
 
     try:
-        yield
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
     except ShardlabError as error:
         if is_root():
             print_error(error)
         sys.exit(REFUSED)
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(PIPE_CLOSED)
 
 
 @contextmanager
@@ -38,21 +46,14 @@ def _guarded() -> Iterator[None]:
     from shardlab.engine.runtime.world import job
 
     try:
-        with _refusals(), job(), _refusals():
-            try:
-                yield
-            finally:
-                sys.stdout.flush()
+        with job(), _reporting():
+            yield
     except MemoryError:
         print_error(ShardlabError("ran out of memory", hint="`shardlab plan` shows what a spec needs"))
         sys.exit(REFUSED)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:
-        # Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(PIPE_CLOSED)
 
 
 class _Commands(click.Group):
@@ -73,7 +74,7 @@ def main() -> None:
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
-for command in (run, grad, plan):
+for command in (run, grad, plan, models, ops, schema):
     assert command.callback
     command.callback = _guarded()(command.callback)
     main.add_command(command)

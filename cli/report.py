@@ -1,0 +1,246 @@
+"""The report of `run`, `grad` and `plan` for people. Each section gives its lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from shardlab.cli.document import direction, planned_backend, results_of
+from shardlab.cli.drawing import draw
+from shardlab.cli.tables import Column, Row, fold, heading, paragraph, print_sections, table
+from shardlab.cli.terminal import console
+from shardlab.cli.words import (
+    bar,
+    counted,
+    show_number,
+    show_rate,
+    show_seconds,
+    show_shape,
+    short_dtype,
+    tight,
+)
+from shardlab.engine.runtime.loading import listed
+from shardlab.engine.runtime.machine import show_bytes
+
+if TYPE_CHECKING:
+    from shardlab.engine.graph import Port
+    from shardlab.engine.planning import Collective, Plan
+    from shardlab.engine.runtime.measuring import Measured, Profiled, Statistics
+    from shardlab.engine.runtime.program import Program
+
+Lines = Iterator[Text]
+
+NAME = Column("name", "bold")
+SHAPE, DTYPE = Column("shape"), Column("dtype", "blue", abridge=short_dtype)
+BAR = Column("", "cyan", optional=True)
+BAR_WIDTH = 24
+
+
+def _title(plan: Plan, ranks: str, backend: str, width: int) -> Lines:
+    spec, mesh = plan.network.spec, plan.mesh
+    passes = "forward and backward" if plan.grad else "forward"
+    yield heading(spec.name, passes, width, "bold magenta")
+    if spec.description:
+        yield paragraph(spec.description, width, "italic")
+    axes = " × ".join(f"{name}={axis.size}" for name, axis in mesh.axes.items())
+    facts = [f"{spec.context.mode} mode", f"backend: {backend}", counted(plan.kernels, "kernel")]
+    if mesh.ranks > 1:
+        yield paragraph(" · ".join(filter(None, [ranks, axes, spec.context.parallel_mode])), width)
+    yield paragraph(" · ".join(facts), width)
+
+
+def _layers(plan: Plan, width: int) -> Lines:
+    sharded, rows = plan.mesh.ranks > 1, []
+    for name, tensor in plan.tensors.items():
+        # The unnamed last layer of a call goes by the call's name, which has a row of its own.
+        if (value := plan.network.named.get(name)) and name.startswith(f"{value.name}."):
+            continue
+        local = show_shape([stop - start for start, stop in tensor.block])
+        placed = [plan.mesh.describe(tensor.layout), local] if sharded else ["", ""]
+        rows.append(Row([name, tensor.role, show_shape(tensor.shape), str(tensor.dtype), *placed]))
+    rank = plan.network.spec.context.global_rank
+    yield heading("Layers", f"local shapes are rank {rank}'s" if sharded else "", width)
+    columns = [
+        NAME,
+        Column("op", optional=True),
+        SHAPE,
+        DTYPE,
+        Column("layout", "green", spills=True, abridge=tight),
+        Column("local"),
+    ]
+    yield from table(columns, [each.row for each in fold(rows)], width)
+
+
+def _collective(move: Collective) -> Row:
+    group = f"{move.group_size} ({'*'.join(move.axes)})" if move.axes else str(move.group_size)
+    layouts = f"{move.before} → {move.after}"
+    return Row([move.layer, move.kind, group, layouts, str(move.dtype), show_bytes(move.bytes)], move.reason)
+
+
+def _collectives(plan: Plan, width: int) -> Lines:
+    if plan.mesh.ranks == 1:
+        return
+    if not plan.collectives:
+        yield heading("Collectives", "none: nothing moves between ranks", width)
+        return
+    total = f"{len(plan.collectives):,} in a step, in which a device receives {show_bytes(plan.comm_bytes)}"
+    yield heading("Collectives", total, width)
+    rows = []
+    for backward in (False, True):
+        moves = [move for move in plan.collectives if move.backward == backward]
+        folds = fold([_collective(move) for move in moves])
+        caption = f"{len(moves):,} {direction(backward)}, {show_bytes(sum(move.bytes for move in moves))}"
+        for number, (row, members) in enumerate(folds):
+            together = show_bytes(sum(moves[i].bytes for i in members)) if len(members) > 1 else ""
+            rows.append(row._replace(cells=[*row.cells, together], caption="" if number else caption))
+    columns = [
+        Column("layer", "bold"),
+        Column("kind", "yellow"),
+        Column("ranks"),
+        Column("before → after", "green", spills=True, abridge=tight),
+        replace(DTYPE, optional=True),
+        Column("bytes", right=True),
+        Column("in all", right=True, optional=True),
+    ]
+    yield from table(columns, rows, width)
+
+
+def _shares(parts: Iterable[tuple[str, float, str]], total: float, width: int) -> Lines:
+    """Each part's name, amount in words, share of the total, and a bar."""
+    rows = [
+        Row([name, words, f"{amount / total:.0%}", bar(amount / total, BAR_WIDTH)])
+        for name, amount, words in parts
+        if total
+    ]
+    yield from table([Column(""), Column("", right=True), Column("", "dim", right=True), BAR], rows, width)
+
+
+def _memory(plan: Plan, width: int) -> Lines:
+    memory = plan.memory
+    where = f"in the {direction(memory.backward)} pass of {memory.layer}"
+    yield heading("Memory", f"{show_bytes(memory.nbytes)} a device at the peak, {where}", width)
+    parts = [(use.replace("_", " "), nbytes, show_bytes(nbytes)) for use, nbytes in memory.uses.items()]
+    yield from _shares(parts if plan.grad else [part for part in parts if part[1]], memory.nbytes, width)
+
+
+def _prediction(plan: Plan, width: int) -> Lines:
+    machine = plan.network.spec.context.machine
+    device = f"{show_rate(machine.flops, 'FLOP')} and {show_rate(machine.memory_bandwidth, 'B')}"
+    yield heading("Predicted", f"{show_seconds(plan.predicted_step_s)} a step, on devices of {device}", width)
+    parts = {"compute": plan.predicted_compute_s, "communication": plan.predicted_comm_s}
+    if plan.collectives:
+        yield from _shares([(x, s, show_seconds(s)) for x, s in parts.items()], plan.predicted_step_s, width)
+
+
+def _figures(found: Statistics) -> list[str]:
+    if found.value is not None:
+        return ["", show_number(found.value, 7), "", f"{found.non_finite:,}"]
+    return [*map(show_number, (found.min, found.mean, found.max)), f"{found.non_finite:,}"]
+
+
+def _results(plan: Plan, role: str, statistics: Mapping[Port, Statistics], width: int) -> Lines:
+    """Only a plan's rows fold: each measured tensor has figures of its own."""
+    nodes = {port: node for port, node in results_of(plan).items() if port.role == role}
+    if role == "grad" and not plan.grad:
+        return
+    rows = []
+    for port, node in nodes.items():
+        found = statistics.get(port)
+        cells = [
+            port.name,
+            show_shape(node.shape),
+            str(node.dtype),
+            *(_figures(found) if found else [""] * 4),
+        ]
+        rows.append(Row(cells, style="red" if found and found.non_finite else ""))
+    magnitudes = statistics and any(x.shape and x.dtype is not x.dtype.part for x in nodes.values())
+    remark = "complex tensors show their magnitudes" if magnitudes else ""
+    title = "Gradients" if role == "grad" else "Outputs"
+    yield heading(title, remark if nodes else "none: there is nothing to differentiate", width)
+    mean = "value" if not any(node.shape for node in nodes.values()) else "mean"
+    figures = [Column(name, right=True) for name in ("min", mean, "max", "non-finite")]
+    columns = [NAME, SHAPE, replace(DTYPE, optional=True), *figures]
+    yield from table(columns, rows if statistics else [each.row for each in fold(rows)], width)
+
+
+def _time(program: Program, measured: Measured, width: int) -> Lines:
+    timing, plan = measured.timing, program.plan
+    spread = f"median of {timing.runs:,}, from {show_seconds(timing.min)} to {show_seconds(timing.max)}"
+    rows = [
+        Row(["compile", show_seconds(program.compile_s), ""]),
+        Row(["step", show_seconds(timing.median), spread if timing.runs > 1 else "one run"]),
+    ]
+    if timing.communication_s is not None:
+        remark = f"of each step; predicted {show_seconds(plan.predicted_comm_s)}"
+        rows.append(Row(["communication", show_seconds(timing.communication_s), remark]))
+    yield heading("Time", "measured", width)
+    yield from table(
+        [Column(""), Column("", "bold", right=True), Column("", "dim", spills=True)], rows, width
+    )
+
+
+def _kernel(kernel: Profiled) -> Row:
+    *others, last = kernel.layers
+    return Row(
+        [last, direction(kernel.backward), kernel.kind], f"fused with {listed(others)}" if others else ""
+    )
+
+
+def _profile(kernels: Sequence[Profiled] | None, width: int) -> Lines:
+    if kernels is None:
+        return
+    total, rows = sum(kernel.seconds for kernel in kernels), []
+    for row, members in fold([_kernel(kernel) for kernel in kernels]):
+        group = [kernels[i] for i in members]
+        seconds, flops = sum(x.seconds for x in group), sum(x.flops for x in group)
+        amount, unit = (flops, "FLOP") if flops else (sum(x.bytes for x in group), "B")
+        rate = show_rate(amount / seconds, unit) if seconds else ""
+        share = seconds / total if total else 0
+        figures = [show_seconds(seconds), rate, f"{share:.0%}", bar(share, BAR_WIDTH)]
+        rows.append(row._replace(cells=[*row.cells, *figures]))
+    yield heading(
+        "Profile", f"rank 0's kernels and the collectives, one at a time: {show_seconds(total)}", width
+    )
+    figures_columns = [Column(name, right=True) for name in ("time", "achieved", "share")]
+    columns = [Column("layer", "bold"), Column("pass"), Column("kernel", "yellow"), *figures_columns, BAR]
+    yield from table(columns, rows, width)
+
+
+def _remarks(label: str, style: str, texts: Iterable[str], width: int) -> Lines:
+    return (heading(label, text, width, style, ": ") for text in texts)
+
+
+def _body(plan: Plan, statistics: Mapping[Port, Statistics], width: int) -> list[Lines]:
+    sections = [section(plan, width) for section in (_layers, _collectives, _memory, _prediction)]
+    return [*sections, *(_results(plan, role, statistics, width) for role in ("output", "grad"))]
+
+
+def print_plan(plan: Plan, warnings: Sequence[str], drawn: Sequence[str], written: Path | None) -> None:
+    width = console().width
+    print_sections(
+        _title(plan, counted(plan.mesh.ranks, "device"), planned_backend(plan), width),
+        *_body(plan, {}, width),
+        *(draw(name, plan.tensors[name], plan.mesh, width) for name in drawn),
+        _remarks("warning", "bold yellow", warnings, width),
+        _remarks("missed budget", "bold red", plan.missed_budgets(), width),
+        _remarks("wrote", "bold green", [str(written)] if written else [], width),
+    )
+
+
+def print_run(program: Program, measured: Measured, saved: Mapping[Path, int]) -> None:
+    """`saved` has the number of tensors in each file that was written."""
+    plan, width = program.plan, console().width
+    kind = "played rank" if program.communicator.processes == 1 else "MPI rank"
+    files = [f"{counted(tensors, 'tensor')} in {path}" for path, tensors in saved.items()]
+    print_sections(
+        _title(plan, counted(plan.mesh.ranks, kind), program.backend, width),
+        *_body(plan, measured.statistics, width),
+        _time(program, measured, width),
+        _profile(measured.profile, width),
+        _remarks("warning", "bold yellow", measured.warnings, width),
+        _remarks("saved", "bold green", files, width),
+    )
