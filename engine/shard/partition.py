@@ -57,7 +57,7 @@ def _subjects(graph: Graph) -> dict[Node, Subject]:
             subjects.setdefault(node.inputs[0], (node.arg.name, "value"))
     for (kind, layer, position), node in graph.marks.items():
         value = (layer.operands if kind == "gradient" else layer.results)[position]
-        subjects.setdefault(node, (value.name, "value" if kind == "result" else "gradient"))
+        subjects.setdefault(node, (value.name, "gradient" if kind in ("cotangent", "gradient") else "value"))
     return subjects
 
 
