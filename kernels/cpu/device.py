@@ -165,9 +165,12 @@ class CpuRecording:
         return [self._bind([launch]) for launch in self._launches]
 
     def profile(self) -> list[float]:
-        seconds = []
-        for single in self._singles:
-            start = time.perf_counter()
-            single.run()
-            seconds.append(time.perf_counter() - start)
-        return seconds
+        """Less the time of the call from Python, which would outweigh a tiny launch."""
+        overhead = min(map(_seconds, [self._bind([])] * 5))
+        return [max(_seconds(single) - overhead, 1e-9) for single in self._singles]
+
+
+def _seconds(call: NativeCall) -> float:
+    start = time.perf_counter()
+    call.run()
+    return time.perf_counter() - start
