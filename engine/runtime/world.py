@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -147,6 +147,7 @@ def _abort(mpi: Mpi | None, status: int, message: str = "") -> NoReturn:
         mpi.abort(status)
     elif "PMI_FD" in os.environ:
         # Hydra lets the other ranks wait for ever for one that exits before MPI starts, unless told in PMI.
-        os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())
+        with suppress(OSError):
+            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())
         time.sleep(FORWARDING_S)
     os._exit(status)
