@@ -48,7 +48,7 @@ def strict(number: Number) -> Number | str:
 
 
 def _collective(collective: Collective) -> Document:
-    fields = vars(collective) | {"dtype": str(collective.dtype)}
+    fields: Document = vars(collective) | {"dtype": str(collective.dtype)}
     return {"pass": direction(fields.pop("backward")), **fields}
 
 

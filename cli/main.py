@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import click
 
 from shardlab.cli.catalogue import models, ops, schema
+from shardlab.cli.check import check
 from shardlab.cli.planning import plan
 from shardlab.cli.running import grad, run
 from shardlab.cli.terminal import print_error
@@ -74,7 +75,7 @@ def main() -> None:
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
-for command in (run, grad, plan, models, ops, schema):
+for command in (run, grad, check, plan, models, ops, schema):
     assert command.callback
     command.callback = _guarded()(command.callback)
     main.add_command(command)

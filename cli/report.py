@@ -16,11 +16,11 @@ from shardlab.cli.terminal import console
 from shardlab.cli.words import (
     bar,
     counted,
+    short_dtype,
     show_number,
     show_rate,
     show_seconds,
     show_shape,
-    short_dtype,
     tight,
 )
 from shardlab.engine.runtime.loading import listed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -115,7 +116,7 @@ def _targets(save: Path | None, save_inputs: Path | None) -> dict[Path, tuple[st
     from shardlab.engine.data.files import check_savable
     from shardlab.engine.runtime.world import launched
 
-    if save and save_inputs and save.resolve() == save_inputs.resolve():
+    if save and save_inputs and realpath(save) == realpath(save_inputs):
         raise ShardlabError(f"--save and --save-inputs both name {save}", hint="give each a file of its own")
     asked = ((save_inputs, ("input", "param")), (save, ("output", "grad")))
     targets: dict[Path, tuple[str, ...]] = {path: roles for path, roles in asked if path}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 LONG_S = 0.4
 """Work that ends sooner shows no progress."""
 
-_VISIBLE = {code: "\ufffd" for code in (*range(32), *range(127, 160))} | {9: " ", 10: " "}
+_VISIBLE = dict.fromkeys((*range(32), *range(127, 160)), "�") | {9: " ", 10: " "}
 
 
 def printable(text: str) -> str:
