@@ -1,6 +1,6 @@
-import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,8 +68,8 @@ def test_bad_usage_is_refused(refusal, arguments, words):
     assert words in refusal(*arguments)
 
 
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is not None, reason="CuPy is installed")
-def test_a_missing_gpu_stops_a_run_but_not_a_plan(refusal, report):
+def test_a_missing_gpu_stops_a_run_but_not_a_plan(refusal, report, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
     assert "gpu" in refusal("run", "matmul_exp", "--device", "gpu").lower()
     assert report("plan", "matmul_exp", "--device", "gpu")["backend"] == "cuda"
 
