@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from shardlab.engine.pipeline import Partitioned, RankProgram
+from shardlab.engine.pipeline import Partitioned, RankProgram, collector_paused
 from shardlab.engine.planning import Plan
 from shardlab.engine.runtime.communicator import Communicator, Played
 from shardlab.engine.runtime.eager import EagerRunner
@@ -38,6 +38,7 @@ def rank_programs(partitioned: Partitioned, ranks: Iterable[int], tapped: bool) 
     return programs
 
 
+@collector_paused()
 def launch(
     partitioned: Partitioned,
     processor: Processor,

@@ -68,19 +68,19 @@ class NativeRunner:
 
     def _transfers(self, played: Played, moving: Moving) -> Iterator[Launch]:
         move = moving[0].nodes[0].arg.move
+        reads = {rank: self._span(rank, step.reads[0], False).address for rank, step in moving.items()}
+        writes = {rank: self._span(rank, step.writes[0], False).address for rank, step in moving.items()}
         for rank, piece in played.pieces(move):
-            origins = [(moving[x].writes if piece.relayed else moving[x].reads)[0] for x in piece.senders]
-            sources = [_part(view, piece.source_start, piece) for view in origins]
+            # A piece's senders hold blocks of one shape, so only their addresses differ.
+            first, origins = moving[piece.senders[0]], writes if piece.relayed else reads
+            block = (first.writes if piece.relayed else first.reads)[0]
+            source = _part(block, piece.source_start, piece)
             target = _part(moving[rank].writes[0], piece.target_start, piece)
+            within, extent = (source.offset - block.offset) * block.dtype.itemsize, source.extent
+            spans = [Span(origins[sender] + within, extent, False) for sender in piece.senders]
             kernel = Transfer(
-                target.dtype,
-                piece.shape,
-                len(sources),
-                sources[0].strides,
-                target.strides,
-                move.source.combiner,
+                target.dtype, piece.shape, len(spans), source.strides, target.strides, move.source.combiner
             )
-            spans = [self._span(x, view, False) for x, view in zip(piece.senders, sources, strict=True)]
             yield Launch(kernel, (*spans, self._span(rank, target, True)))
 
     def _segments(self) -> Iterator[tuple[list[Launch], list[Step | None], Moving | None]]:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from shardlab.engine.graph import Shape
-from shardlab.engine.shard.layout import Cut, count, group, index, with_index
+from shardlab.engine.shard.layout import Cut, Digits, count, group, index, with_index
 from shardlab.engine.shard.reshard import Move
+
+
+FAN_IN = 8
+"""Sums are passed on in rounds among this many ranks, so that a large group needs few messages."""
 
 
 class Piece(NamedTuple):
@@ -37,6 +42,11 @@ def _overlaps(cut: Cut, size: int, start: int, stop: int) -> Iterator[tuple[int,
         at = end
 
 
+@lru_cache(maxsize=1024)
+def _peers(digits: Digits, first: int) -> tuple[int, ...]:
+    return tuple(group(digits, first))
+
+
 def _boxes(move: Move, rank: int) -> list[Piece]:
     """Each comes from the holder most like the receiver, which spreads the load over the copies."""
     wanted = move.target.box(move.shape, rank)
@@ -62,12 +72,20 @@ def rounds(move: Move, rank: int) -> list[list[Piece]]:
     """
     if move.kind != "all_reduce":
         return [_boxes(move, rank)]
-    peers, own = group(move.group, rank), index(move.group, rank)
-    size = prod(move.source.local_shape(move.shape, rank))
-    summed, relayed = [], []
-    for share, _, start, length in _overlaps(Cut(move.group), size, 0, size):
-        if share == own:
-            summed.append(Piece(tuple(peers), (start,), (start,), (length,), flat=True))
-        else:
-            relayed.append(Piece((peers[share],), (start,), (start,), (length,), flat=True, relayed=True))
-    return [summed, relayed]
+    peers, own = _peers(move.group, with_index(move.group, rank, 0)), index(move.group, rank)
+    size, shares = prod(move.source.local_shape(move.shape, rank)), Cut(move.group)
+
+    def run(senders: tuple[int, ...], first: int, last: int, relayed: bool) -> list[Piece]:
+        start, stop = shares.start(size, first), shares.start(size, min(last, len(peers)))
+        return [Piece(senders, (start,), (start,), (stop - start,), True, relayed)] * (stop > start)
+
+    result, held = [run(peers, own, own + 1, relayed=False)], 1
+    while held < len(peers):
+        low = own - own % (held * FAN_IN)
+        result.append([])
+        for first in range(low, min(low + held * FAN_IN, len(peers)), held):
+            if first != own - own % held:
+                sender = peers[min(first + own % held, len(peers) - 1)]
+                result[-1] += run((sender,), first, first + held, relayed=True)
+        held *= FAN_IN
+    return result

@@ -121,3 +121,20 @@ def test_peak_bytes_is_what_numpy_allocates():
     finally:
         tracemalloc.stop()
     assert peak / 4 == pytest.approx(program.plan.peak_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("mode", ["graph", "pynative"])
+@pytest.mark.parametrize("ranks", [9, 67])
+def test_a_large_group_relays_its_sums_in_rounds(mode, ranks):
+    inputs = {"x": {"shape": [ranks, 100], "init": "arange", "layout": [ranks, 1]}}
+    context = {"device_num": ranks, "mode": mode}
+    spec = spec_from(
+        {"context": context, "inputs": inputs, "layers": [{"name": "y", "op": "sum", "axis": 0}]}
+    )
+    program = compile(spec)
+    program.step()
+    ((_, node),) = program.ports("output")
+    for rank in range(ranks):
+        np.testing.assert_array_equal(
+            program.block(rank, node), np.arange(ranks * 100).reshape(-1, 100).sum(0)
+        )
