@@ -176,7 +176,7 @@ class _Expander:
 
 
 def expand(network: Network, cut: Mapping[Layer, Collection[str]], target: Target, grad: bool) -> Graph:
-    """The graph of a network's outputs and, with `grad`, of its gradients. `cut` has each layer's cut factors."""
+    """The graph of a network's outputs and, with `grad`, gradients. `cut` has each layer's cut factors."""
     expander = _Expander(network, cut, target)
     expander.forward()
     if grad and network.wrt:

@@ -20,7 +20,7 @@ Written = Mapping[str, tuple[Any, Site]]
 def _integer(value: Any, dims: Mapping[str, int]) -> int:
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise ShardlabError(f"expected an integer, not {describe(value)}")
-    if abs(number := evaluate(value, dims)) > MAX_SIZE:
+    if not -MAX_SIZE - 1 <= (number := evaluate(value, dims)) <= MAX_SIZE:
         raise ShardlabError(f"this integer is too large: the limit is {MAX_SIZE:,}")
     return number
 

@@ -17,8 +17,8 @@ from shardlab.engine.trace.pins import PinTable
 from shardlab.engine.trace.tensors import read_tensor
 from shardlab.engine.trace.values import number_value
 from shardlab.schema.dtypes import DType, Kind, Number
-from shardlab.schema.errors import ShardlabError, quoted
-from shardlab.schema.limits import MAX_DIMENSION, MAX_ELEMENTS, MAX_LAYERS, MAX_RANK
+from shardlab.schema.errors import quoted
+from shardlab.schema.limits import MAX_DIMENSION, MAX_ELEMENTS, MAX_RANK
 from shardlab.schema.spec import Spec, Strategy, Tensor
 
 
@@ -126,8 +126,6 @@ class Builder:
         name, dtype = port.name, tensor.dtype or self.network.spec.dtype
         if name in self.network.tensors:
             raise site.error(f"two tensors have the path {quoted(name)}", "rename one", key=True)
-        if len(self.network.tensors) >= 4 * MAX_LAYERS:
-            raise ShardlabError(f"too many params: the limit is {4 * MAX_LAYERS:,}")
         if strategy := self.pins.strategy(name, None, site):
             raise strategy[1].error(f"{quoted(name)} is a tensor, so it takes `layout`, not `strategy`")
         shape, source = read_tensor(tensor, name, dtype, dims, site)

@@ -11,6 +11,7 @@ from shardlab.engine.network import Layer, Site, Value
 from shardlab.engine.ops import SPELLINGS
 from shardlab.engine.ops.record import Operator
 from shardlab.engine.trace.attributes import Written, read_attributes, refuse_unknown
+from shardlab.engine.trace.budget import Budget
 from shardlab.engine.trace.builder import Builder
 from shardlab.engine.trace.rules import trace_with_rule
 from shardlab.engine.trace.values import (
@@ -25,12 +26,11 @@ from shardlab.engine.trace.values import (
 )
 from shardlab.schema import spec as written
 from shardlab.schema.errors import ShardlabError, describe, quoted, suggest
-from shardlab.schema.limits import MAX_LAYERS, MAX_NESTING
+from shardlab.schema.limits import MAX_NESTING
 from shardlab.schema.sizes import evaluate
 from shardlab.schema.spelling import canonical, parse_number
 
 HIGHER_ORDER = {"hypermap": "hyper_map", "partial": "partial"}
-MAX_CALLS = 4 * MAX_LAYERS
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Tracer:
         self.functions = spec.functions
         self.builder = Builder(spec)
         self.network = self.builder.network
-        self.layers = self.calls = 0
+        self.budget = Budget(self.network)
         self.unnamed: set[Value] = set()
 
     def resolve(self, entry: written.Entry, frame: Frame, site: Site) -> Traced:
@@ -68,6 +68,7 @@ class Tracer:
             return frame.names[entry]
         with site.blamed():
             if isinstance(entry, tuple):
+                self.budget.spend(len(entry))
                 return Group(self.resolve(item, frame, site.at(i)) for i, item in enumerate(entry))
             return self._look_up(entry, frame) if isinstance(entry, str) else number_value(entry)
 
@@ -143,12 +144,16 @@ class Tracer:
             callee = self.find_callee(attributes.pop("fn")[0], frame, site.at("fn"))
             if isinstance(callee, str):
                 raise site.at("fn").error(f"{callee} cannot be an `fn`", "wrap it in a function")
-        callee = replace(callee, attributes={**callee.attributes, **attributes})
+        if not frame.stack:
+            self.budget.foresee(self.budget.fewest_layers(layer, frame.names), 0)
+        dims = read_dims(layer.dims, frame.dims, site)
+        bound_dims = {**callee.dims, **{name: dims[name] for name in layer.dims}}
+        callee = Callee(callee.target, callee.bound, {**callee.attributes, **attributes}, bound_dims)
         if layer.inputs is not None:
             arguments = [self.resolve(x, frame, site.at("inputs", i)) for i, x in enumerate(layer.inputs)]
         else:
             arguments = [frame.names[previous]] if previous and self._takes_arguments(callee) else []
-        use = Use(path, site, read_dims(layer.dims, frame.dims, site), frame.stack, layer.strategy)
+        use = Use(path, site, {**dims, **bound_dims} if bound_dims else dims, frame.stack, layer.strategy)
         if layer.repeat is None:
             result = self.apply_once(higher, callee, arguments, use, layer.recompute)
         else:
@@ -166,8 +171,8 @@ class Tracer:
         """Pins a layer's result if the spec asks, and files it under its path."""
         if pin := self.builder.pins.layout(path, layout, site):
             result = map_tensors(lambda value, name: self.builder.pin(value, name, pin), result, path)
+        self.budget.spend(result.size if isinstance(result, Group) else 1, path)
         for name, leaf in leaves(result, path):
-            self.count(calls=1)
             if isinstance(leaf, Value):
                 self.network.named[name] = leaf
                 if named and leaf in self.unnamed:
@@ -177,17 +182,11 @@ class Tracer:
                     self.unnamed.add(leaf)
         return result
 
-    def count(self, layers: int = 0, calls: int = 0, ahead: int = 1) -> None:
-        """Counts work done or, with `ahead`, refuses work that would be repeated past the limit."""
-        if self.layers + layers * ahead > MAX_LAYERS or self.calls + calls * ahead > MAX_CALLS:
-            raise ShardlabError(f"too many layers after calls and repeats: the limit is {MAX_LAYERS:,}")
-        if ahead == 1:
-            self.layers, self.calls = self.layers + layers, self.calls + calls
-
     def repeat(
         self, layer: written.Layer, higher: str | None, callee: Callee, arguments: list[Traced], use: Use
     ) -> Traced:
         assert layer.repeat is not None
+        budget = self.budget
         with use.site.at("repeat").blamed():
             times = evaluate(layer.repeat, use.dims)
             if times < 0:
@@ -195,17 +194,18 @@ class Tracer:
             if not arguments:
                 raise ShardlabError("repeat feeds each result back as the first input, and there is none")
             for i in range(times):
-                layers, calls, turn = self.layers, self.calls, replace(use, path=f"{use.path}.{i}")
+                layers, work, turn = budget.layers, budget.work, replace(use, path=f"{use.path}.{i}")
                 with use.site.blamed():
                     result = self.apply_once(higher, callee, arguments, turn, layer.recompute)
                 arguments = [self.publish(result, turn.path, None, use.site, True), *arguments[1:]]
-                if i == 1 and times > 3:
-                    self.count(self.layers - layers, self.calls - calls, ahead=times - 2)
+                if i == 1:
+                    budget.foresee((budget.layers - layers) * (times - 2), (budget.work - work) * (times - 2))
         return arguments[0]
 
     def apply_once(
         self, higher: str | None, callee: Callee, arguments: Sequence[Traced], use: Use, recompute: bool
     ) -> Traced:
+        self.budget.spend(1 + len(callee.bound) + len(arguments))
         if higher == "partial":
             return replace(callee, bound=(*callee.bound, *arguments))
         first = len(self.network.layers)
@@ -217,6 +217,7 @@ class Tracer:
         return result
 
     def hyper_map(self, callee: Callee, arguments: Sequence[Traced], use: Use) -> Traced:
+        self.budget.spend(1 + len(callee.bound) + len(arguments), use.path)
         groups = [x for x in arguments if isinstance(x, Group)]
         if not groups:
             return self.apply(callee, arguments, use)
@@ -253,7 +254,7 @@ class Tracer:
         use: Use,
         strategy: tuple[written.Strategy, Site] | None,
     ) -> Traced:
-        self.count(layers=1)
+        self.budget.spend(0, layers=1)
         attributes = read_attributes(operator, given, use.dims, use.site)
         least, most = operator.arity
         if not least <= len(arguments) <= most:
@@ -290,7 +291,7 @@ class Tracer:
     def trace_function(
         self, function: written.Function, arguments: Sequence[Traced], use: Use, site: Site
     ) -> Traced:
-        self.count(calls=1)
+        self.budget.spend(len(function.params), use.path)
         if id(function) in use.stack:
             raise use.site.error(
                 f"{quoted(str(site.path[1]))} calls itself: recursion is not allowed", "use `repeat`"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from shardlab.engine.network import Value
@@ -29,11 +29,12 @@ class Group:
 
 @dataclass(frozen=True)
 class Callee:
-    """An operator, or a function of the spec by name, with the arguments that `partial` has bound."""
+    """An operator, or a function of the spec by name, with what `partial` has bound."""
 
     target: Operator | str
     bound: tuple[Traced, ...] = ()
     attributes: Written = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
 
 
 Traced = Value | Group | Callee
