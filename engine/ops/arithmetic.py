@@ -156,13 +156,14 @@ power = _arithmetic(
 
 
 def _angle_gradient(g: Node, out: Node, y: Node, x: Node) -> tuple[Node, Node]:
-    scaled = g / (x * x + y * y)
+    square = x * x + y * y
+    scaled = where(equal(square, 0), 0, g / square)
     return scaled * x, -(scaled * y)
 
 
 function(
     "atan2",
-    "The angle of the point whose height is x and whose abscissa is y.",
+    "The angle of the point whose height is x and whose abscissa is y. Its slopes at the origin are 0.",
     lambda xp, x, y: xp.arctan2(x, y),
     "atan2{f}({0}, {1})",
     _angle_gradient,

@@ -88,12 +88,15 @@ def _dense_space(x: Shape, w: Shape, b: Shape | None = None) -> Space:
         raise Misuse(f"dense needs x [..., in] and w [in, out], not {list(x)} and {list(w)}")
     if x[-1] != w[0]:
         raise _mismatch(x, w, x[-1], w[0])
-    if b not in (None, w[1:], (), (1,)):
-        raise Misuse(f"the bias must be {list(w[1:])} to match w {list(w)}, not {list(b or ())}")
     batch = label_dims(x[:-1])
-    bias: list[Labels] = [] if b is None else [("n",) if b == w[1:] else (None,) * len(b)]
-    operands = ((*batch, "k"), ("k", "n"), *bias)
-    return Space(batch | {"k": w[0], "n": w[1]}, operands, ((*batch, "n"),), summed=("k",))
+    sizes, result = batch | {"k": w[0], "n": w[1]}, (*batch, "n")
+    operands: list[Labels] = [(*batch, "k"), ("k", "n")]
+    if b is not None:
+        met = list(zip(result[::-1], b[::-1], strict=False))[::-1]
+        if len(met) < len(b) or any(size not in (1, sizes[f]) for f, size in met):
+            raise Misuse(f"the bias must be {list(w[1:])} to match w {list(w)}, not {list(b)}")
+        operands.append(tuple(f if size == sizes[f] else None for f, size in met))
+    return Space(sizes, tuple(operands), (result,), summed=("k",))
 
 
 def _dense(scope: Scope, x: Node, w: Node, b: Node | None = None) -> Node:
@@ -108,14 +111,14 @@ def _dense(scope: Scope, x: Node, w: Node, b: Node | None = None) -> Node:
 Operator(
     "dense",
     "layers",
-    "x @ w + b, with w as [in, out].",
+    "x @ w + b, with w as [in, out]. b broadcasts to the result.",
     "x w b?",
     _dense_space,
     _dense,
     complex=True,
     widens=False,
     flops=multiply_adds,
-    samples=(Sample(((2, 5, 4), (4, 7), (7,))), Sample(((5, 4), (4, 3)))),
+    samples=(Sample(((2, 5, 4), (4, 7), (7,))), Sample(((5, 4), (4, 3))), Sample(((5, 4), (4, 3), (5, 1)))),
 )
 
 _TERM = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"

@@ -49,7 +49,15 @@ def _magnitude_gradient(g: Node, y: Node, x: Node) -> Node:
 
 
 IDENTITY = elementwise(
-    "identity", "x itself.", 1, lambda scope, x: x, complex=True, widens=False, linear=additive, free=True
+    "identity",
+    "x itself.",
+    1,
+    lambda scope, x: x,
+    complex=True,
+    widens=False,
+    linear=additive,
+    free=True,
+    on_numbers=lambda x: [x],
 )
 function(
     "neg",

@@ -61,7 +61,6 @@ def test_generated_code_equals_pynative_on_special_values(dtype):
         if not DType(want.dtype.name).inexact:
             np.testing.assert_array_equal(found[name], want, name)
             continue
-        # gelu's left tail loses digits, and its two forms lose different ones.
         rtol = {"float16": 1e-3, "bfloat16": 8e-3, "float64": 1e-13, "complex128": 1e-13}.get(
             want.dtype.name, 2e-6
         )
@@ -83,9 +82,9 @@ def test_compound_operators_in_generated_code_equal_pynative(dtype):
 
 
 def test_operators_that_are_not_defined_for_complex_values_refuse_them():
-    defined = """add sub mul div real_div neg square reciprocal exp abs conj real imag equal not_equal where cast
-        zeros_like ones_like identity stop_gradient matmul einsum dense sum mean reshape transpose broadcast_to
-        slice concat split gather iota"""
+    defined = """add sub mul div real_div neg square reciprocal exp abs conj real imag equal not_equal where
+        cast zeros_like ones_like identity stop_gradient matmul einsum dense sum mean reshape transpose
+        broadcast_to slice concat split gather iota"""
     for name in OPERATORS.keys() - set(defined.split()):
         sample = OPERATORS[name].samples[0]
         calls = Calls().add("y", name, operands_of(sample, DType.COMPLEX64), **sample.attributes)
