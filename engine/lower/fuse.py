@@ -156,9 +156,9 @@ class Fuser:
         ]
         nearby = [*makers, *(self.readers.get(buffer) for buffer in large), None if early else self.last]
         for group in () if self.tapping else nearby:
-            if group and group.position >= earliest and self._accepts(group, frontier):
-                if points := group.split_for(domain, reduced):
-                    break
+            points = group.split_for(domain, reduced) if group and group.position >= earliest else None
+            if group and points and self._accepts(group, frontier):
+                break
         else:
             self.clock += early
             group = Group((earliest[0], self.clock) if early else self.next_position(), domain)

@@ -1,0 +1,107 @@
+"""How many kernels specs take, and what those kernels store."""
+
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from interpreted import Interpreter
+from specs import assert_alike, results_of, spec_from
+
+from shardlab.engine import compile, load, plan
+from shardlab.kernels.nest import Load, Nest
+from shardlab.schema.dtypes import DType
+
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks" / "specs"
+LINKS = {
+    "elementwise": "[{op: sin}, {op: mul, inputs: [sin_0, 0.9]}]",
+    "views": "[{op: transpose}, {op: reshape, shape: [4, 6]}]",
+    "diamonds": "[{op: sin}, {op: add, inputs: [sin_0, x]}]",
+    "reductions": "[{op: mean, axis: 1, keep_dims: true}, {op: sub, inputs: [x, mean_0]}]",
+}
+
+
+def steps_of(spec):
+    return plan(spec).partitioned.program(0).schedule.steps
+
+
+def chain(kind, layers):
+    return f"""
+        dtype: float64
+        inputs: {{x: {{shape: [4, 6]}}}}
+        functions: {{link: {{args: [x], layers: {LINKS[kind]}}}}}
+        layers: [{{op: link, repeat: {layers // 2}}}]
+    """
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("case", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "name", ["row_scale", "middle_broadcast", "outer_product", "special_functions", "norm_softmax"]
+)
+def test_one_kernel_gives_the_result_and_every_gradient(name, case, dtype):
+    (step,) = steps_of(spec := load(BENCHMARKS / f"{name}.yaml", case, {"dtype": dtype}))
+    assert len(step.writes) == 1 + len(plan(spec).network.wrt)
+
+
+@pytest.mark.parametrize("case", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("small_chain", {"Product": 6, "Nest": 2}),
+        ("mlp", {"Product": 6, "Nest": 3}),
+        ("transformer_block", {"Product": 18, "Attention": 2, "Nest": 7}),
+    ],
+)
+def test_products_have_one_nest_between_them_and_no_copy(name, kinds, case):
+    spec = load(BENCHMARKS / f"{name}.yaml", case)
+    steps = steps_of(spec)
+    assert Counter(type(step.action).__name__ for step in steps) == kinds
+    for nest in (step.action for step in steps if isinstance(step.action, Nest)):
+        assert not any(isinstance(nest.values[store.value], Load) for store in nest.stores)
+    # Only statistics, one for each token, are stored wide.
+    wide = [view for step in steps for view in step.writes if view.dtype is not spec.dtype]
+    assert all(view.dtype is DType.FLOAT32 and view.shape[-1] == spec.dims["T"] for view in wide)
+
+
+def blocks(count):
+    return spec_from(f"""
+        inputs: {{x: {{shape: [64, 512]}}}}
+        functions:
+          block:
+            args: [x]
+            params: {{w: {{shape: [512, 512]}}, gamma: {{shape: [512]}}}}
+            layers:
+              - {{name: n, op: rms_norm, inputs: [x, gamma]}}
+              - {{op: matmul, inputs: [n, w]}}
+              - {{name: act, op: tanh}}
+              - {{op: add, inputs: [x, act]}}
+        layers: [{{op: block, repeat: {count}}}]
+    """)
+
+
+def test_equal_blocks_share_their_kernels():
+    few, many = ([step.action for step in steps_of(blocks(count))] for count in (4, 12))
+    assert len(many) > 2.5 * len(few)
+    assert set(many) == set(few)
+
+
+def test_a_step_allocates_nothing():
+    program = compile(blocks(2), grad=True)
+    program.step()
+    tracemalloc.start()
+    program.step()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2048  # The smallest tensor's size.
+
+
+@pytest.mark.parametrize("kind", LINKS)
+def test_a_long_chain_repeats_a_few_kernels(kind):
+    steps = steps_of(spec_from(chain(kind, 10_000)))
+    assert 0 < len({step.action for step in steps}) < 25
+
+
+@pytest.mark.parametrize("kind", LINKS)
+def test_a_chain_longer_than_one_kernel_equals_unfused(kind):
+    assert_alike(results_of(chain(kind, 300), Interpreter()), results_of(chain(kind, 300)))
