@@ -14,9 +14,10 @@ from shardlab.engine.network import Value
 from shardlab.engine.ops.primitives import MOVE
 from shardlab.engine.pipeline import Partitioned, RankProgram
 from shardlab.engine.shard.choose import differentiated
-from shardlab.engine.shard.layout import Layout, Mesh, count
+from shardlab.engine.shard.layout import Layout, count
 from shardlab.engine.shard.partition import Reshard
 from shardlab.engine.shard.prices import Seconds, passes, work
+from shardlab.engine.shard.reasons import reason
 from shardlab.schema.dtypes import DType
 
 MOSTLY = 0.25
@@ -48,25 +49,6 @@ class PlacedTensor:
     layout: Layout
     block: Box
     """What `global_rank` holds, before partial sums are added."""
-
-
-def _reason(reshard: Reshard, mesh: Mesh) -> str:
-    move, layer = reshard.move, reshard.layer
-    what = f"the gradient of {reshard.tensor}" if reshard.holds == "gradient" else reshard.tensor
-    if move.source.pending:
-        ranks, combiner = count(move.group), move.source.combiner
-        if reshard.holds == "statistic":
-            return f"{layer.name} needs a {combiner} along an axis that is cut {ranks} ways"
-        kept = "; each rank keeps a share" if move.kind == "reduce_scatter" else ""
-        source = "" if what == layer.name else f" in {layer.name}"
-        return f"{what} is a {combiner} over a dimension cut {ranks} ways{source}{kept}"
-    before, after = mesh.describe(move.source), mesh.describe(move.target)
-    if before == after:
-        why = "on other ranks" if move.kind == "permute" else "with other boundaries"
-        return f"{layer.name} needs the blocks of {what} {why}"
-    if not layer.operator.listed:
-        return f"{what} is {before} and belongs in {after}"
-    return f"{what} is {before} and {layer.name} needs it as {after}"
 
 
 class Plan:
@@ -116,7 +98,7 @@ class Plan:
             move.nbytes,
             mesh.describe(move.source),
             mesh.describe(move.target),
-            _reason(reshard, mesh),
+            reason(reshard),
             self._prices.of_moves((move,)),
         )
 
