@@ -99,16 +99,18 @@ def _uses(schedule: Schedule, lives: Lives, now: int) -> Counter[str]:
     }
     for node, view in schedule.given.items():
         roles[view.buffer] = "params" if node.op is INPUT and node.arg.role == "param" else "inputs"
+    saved = {
+        view.buffer
+        for step in schedule.steps
+        for view in step.reads
+        if step.nodes[-1].backward and not view.buffer.node.backward
+    }
     uses = Counter(dict.fromkeys(USES, 0))
     for buffer, (first, last) in lives.items():
         if first <= now <= last:
-            saved = (
-                bool(schedule.steps)
-                and buffer not in roles
-                and not buffer.node.backward
-                and schedule.steps[last - (last == len(schedule.steps))].nodes[-1].backward
+            uses[roles.get(buffer, "saved_activations" if buffer in saved else "temporaries")] += (
+                buffer.nbytes
             )
-            uses[roles.get(buffer, "saved_activations" if saved else "temporaries")] += buffer.nbytes
     return uses
 
 
@@ -126,14 +128,10 @@ def plan_memory(schedule: Schedule, arena: bool) -> Memory:
         # Cache lines matter to large buffers, and padding to small ones.
         alignment = 64 if nbytes >= 4096 * len(lives) else 16
         backwards = {buffer: (-last, -first) for buffer, (first, last) in lives.items()}
-        nbytes, offsets = min(
-            _pack(lives, alignment), _pack(backwards, alignment), key=lambda packed: packed[0]
-        )
+        packings = _pack(lives, alignment), _pack(backwards, alignment)
+        nbytes, offsets = min(packings, key=lambda packed: packed[0])
     uses = _uses(schedule, lives, now)
     uses["temporaries"] += nbytes - uses.total()
-    node = (
-        schedule.steps[min(now, len(schedule.steps) - 1)].nodes[-1]
-        if schedule.steps
-        else schedule.graph.nodes[-1]
-    )
+    running = schedule.steps[: now + 1]
+    node = (running[-1].nodes if running else schedule.graph.nodes)[-1]
     return Memory(nbytes, offsets, dict(uses), node.scope.layer.name, node.backward)

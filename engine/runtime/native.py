@@ -123,26 +123,14 @@ class NativeRunner:
         view = schedule.given.get(node) or schedule.kept[node]
         flat = self._array(rank, view)
         strides = [stride * view.dtype.itemsize for stride in view.strides]
-        return np.ndarray(
-            view.shape,
-            view.dtype.numpy,
-            (flat if self.device.xp is np else flat.get()).view(np.uint8),
-            0,
-            strides,
-        )
+        host = flat if self.device.xp is np else flat.get()
+        return np.ndarray(view.shape, view.dtype.numpy, host.view(np.uint8), 0, strides)
 
     def _move(self, moving: Moving) -> float:
         start = perf_counter()
-        sources, targets = (
-            {rank: self._array(rank, views[0]).reshape(views[0].shape) for rank, views in side}
-            for side in (
-                ((r, step.reads) for r, step in moving.items()),
-                ((r, step.writes) for r, step in moving.items()),
-            )
-        )
-        self.communicator.move(
-            self.device.xp, next(iter(moving.values())).nodes[0].arg.move, sources, targets
-        )
+        ((rank, step),) = moving.items()
+        source, target = (self._array(rank, view).reshape(view.shape) for view in step.reads + step.writes)
+        self.communicator.move(self.device.xp, step.nodes[0].arg.move, {rank: source}, {rank: target})
         return perf_counter() - start
 
     def step(self) -> None:

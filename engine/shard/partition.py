@@ -6,9 +6,9 @@ is a pending sum, it is settled unless waiting is cheaper. Shapes stay global un
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Literal, NamedTuple
 
 from shardlab.engine.graph import Graph, Guard, Mark, Node
@@ -16,6 +16,7 @@ from shardlab.engine.network import Layer
 from shardlab.engine.ops import primitives as p
 from shardlab.engine.ops.pointwise import PRIMITIVES
 from shardlab.engine.shard.layout import WHOLE, Layout, Placement, as_set, clash
+from shardlab.engine.shard.pending import sync_dtypes, worth_waiting
 from shardlab.engine.shard.reshard import Move, cost, route
 from shardlab.schema.dtypes import DType
 
@@ -61,43 +62,13 @@ def _subjects(graph: Graph) -> dict[Node, Subject]:
     return subjects
 
 
-def _constants(node: Node) -> list:
-    return [x.arg if x.op is p.CONSTANT else None for x in node.inputs]
-
-
-def _worth_waiting(graph: Graph) -> set[Node]:
-    """The nodes whose pending sums should pass into their one user, being no dearer to settle further on."""
-    users = Counter(x for node in graph.nodes for x in node.inputs)
-    cheapest: dict[Node, int] = {}
-    waiting = set()
-    for node in reversed(graph.nodes):
-        if node.op.linear(_constants(node)):
-            price = 0 if node.op is p.SYNC_CAST else cheapest.get(node, node.nbytes)
-            for x in node.inputs:
-                if users[x] == 1 and price <= x.nbytes:
-                    waiting.add(x)
-                    cheapest[x] = price
-    return waiting
-
-
-def _sync_dtypes(graph: Graph) -> dict[Node, DType]:
-    """For the gradients that are only moved and collected before they are widened, the wider dtype."""
-    dtypes: dict[Node, DType] = {}
-    for node in reversed(graph.nodes):
-        if node.op is p.SYNC_CAST:
-            dtypes[node] = node.dtype
-        if node in dtypes and node.op in (p.SYNC_CAST, p.ENTER, p.COLLECT, p.PIN, p.ARRANGE, p.RESHAPE):
-            dtypes.update(dict.fromkeys(node.inputs, dtypes[node]))
-    return dtypes
-
-
 class _Partitioner:
     def __init__(self, graph: Graph, placement: Placement, ranks: int) -> None:
         self.placement, self.ranks = placement, ranks
         self.result = Sharded()
-        self.waiting = _worth_waiting(graph) if ranks > 1 else set()
+        self.waiting = worth_waiting(graph) if ranks > 1 else set()
         self.widening = {node.inputs[0] for node in graph.nodes if node.op is p.SYNC_CAST} & self.waiting
-        self.sync_dtypes = _sync_dtypes(graph) if self.widening else {}
+        self.sync_dtypes = sync_dtypes(graph) if self.widening else {}
         self.subjects = _subjects(graph)
         self.versions: dict[Node, list[Version]] = {}
         self.terms: dict[Node, list[Version]] = {}
@@ -140,11 +111,8 @@ class _Partitioner:
 
     def cast(self, version: Version, dtype: DType) -> Version:
         x = version.node
-        if x.dtype is dtype:
-            return version
-        return self.emit(
-            Node(p.CAST, (x,), x.shape, dtype, None, x.labels, x.scope, x.backward), version.layout
-        )
+        cast = Node(p.CAST, (x,), x.shape, dtype, None, x.labels, x.scope, x.backward)
+        return version if x.dtype is dtype else self.emit(cast, version.layout)
 
     def fetch(self, x: Node, target: Layout, user: Node) -> Version:
         return self.reshard(self.versions[x], target, user, self.subjects.get(x))
@@ -159,9 +127,8 @@ class _Partitioner:
         terms: dict[Layout, Version] = {}
         for x in node.inputs:
             for term in self.terms.pop(x, None) or [self.single_term(x, node)]:
-                terms[term.layout] = (
-                    self.add_up(terms[term.layout], term, node) if term.layout in terms else term
-                )
+                alike = terms.get(term.layout)
+                terms[term.layout] = self.add_up(alike, term, node) if alike else term
         return list(terms.values())
 
     def single_term(self, x: Node, user: Node) -> Version:
@@ -170,16 +137,11 @@ class _Partitioner:
 
     def enter(self, node: Node) -> Version:
         (x,), target = node.inputs, self.layout_of(node)
-        if x in self.terms:
-            first, *others = self.terms.pop(x)
-            if others:
-                total = self.reshard([first], target, node, self.subjects.get(node))
-                for term in others:
-                    total = self.add_up(
-                        total, self.reshard([term], target, node, self.subjects.get(node)), node
-                    )
-                return total
-            self.versions[x] = [first]
+        terms = self.terms.pop(x, [])
+        if len(terms) > 1:
+            arrived = (self.reshard([term], target, node, self.subjects.get(node)) for term in terms)
+            return reduce(lambda a, b: self.add_up(a, b, node), arrived)
+        self.versions.setdefault(x, terms)
         made = self.versions[x][0]
         if made.layout.pending and x in self.waiting and self.can_wait(made.layout, target, node):
             return made
@@ -211,12 +173,13 @@ class _Partitioner:
         if node.op.combiner and cuts:
             summed = {label for x in node.inputs for label in x.labels} - set(node.labels)
         digits = [digit for label in summed for digit in cuts.get(label, WHOLE).digits]
-        if pending := as_set((*digits, *(passed.pending if passed else ()))) if digits or passed else ():
+        if digits or passed:
+            pending = as_set((*digits, *(passed.pending if passed else ())))
             layout = Layout(layout.cuts, pending, node.op.combiner or "sum")
         if node.op is p.POSITION:
             arg = (cuts.get(arg[0], WHOLE), arg[1])
         version = self.emit(node.derive(node.op, tuple(x.node for x in operands), node.shape, arg), layout)
-        if pending:
+        if layout.pending:
             inherited = next((self.owed_by[x.node] for x in operands if x.node in self.owed_by), None)
             self.owed_by[version.node] = inherited if inherited and not digits else (node.scope.layer, None)
         return version
