@@ -60,7 +60,8 @@ def combine(xp: ModuleType, parts: Sequence[Array], combiner: Combiner) -> Array
 class Played:
     """Every rank in this process. Each has buffers of its own, and only pieces cross between them."""
 
-    processes, host_processes, is_root, threads, gpu = 1, 1, True, None, 0
+    processes, host_processes, is_root, gpu = 1, 1, True, 0
+    threads: int | None = None
 
     def __init__(self, ranks: int) -> None:
         self.ranks: Sequence[int] = range(ranks)

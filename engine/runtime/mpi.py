@@ -121,15 +121,18 @@ class Mpi:
         return self._world.allgather(item)
 
     def collect(self, blocks: Mapping[int, Array], owners: Sequence[int]) -> Iterator[tuple[int, Array]]:
-        own = blocks.get(self.ranks[0]) if self.ranks[0] in owners else None
-        kinds = self.gather(None if own is None else (own.shape, own.dtype))
-        if self.is_root:
-            for rank in owners:
-                block = np.empty(*kinds[rank]) if rank else own
-                self._wire.exchange([], [(rank, as_bytes(block))] if rank else [])
+        own = {rank: blocks[rank] for rank in self.ranks if rank in owners}
+        forms = self.gather([(block.shape, block.dtype) for block in own.values()])
+        if not self.is_root:
+            self._wire.exchange([(0, as_bytes(np.ascontiguousarray(x))) for x in own.values()], [])
+            return
+        for rank in owners:
+            if rank in own:
+                yield rank, own[rank]
+            else:
+                block = np.empty(*forms[rank][0])
+                self._wire.exchange([], [(rank, as_bytes(block))])
                 yield rank, block
-        elif own is not None:
-            self._wire.exchange([(0, as_bytes(np.ascontiguousarray(own)))], [])
 
     @contextmanager
     def together(self) -> Iterator[None]:

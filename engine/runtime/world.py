@@ -62,23 +62,19 @@ def communicator(ranks: int) -> Communicator:
             f"the spec's device_num is {ranks}, but the number of processes started is {place.processes}",
             hint=f"use mpiexec -n {ranks}, change the spec's context with --set, or run without a launcher",
         )
-    if place is None or ranks == 1:
-        return played(ranks)
-    if isinstance(mpi := _connect(place), ShardlabError):
-        raise mpi
-    return mpi
+    return _connect(place) if place and ranks > 1 else played(ranks)
 
 
 @cache
-def _connect(place: _Place) -> Mpi | ShardlabError:
+def _connect(place: _Place) -> Mpi:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         hint = 'in shardlab\'s folder, run pip install ".[mpi]"; pip install mpich gives an MPI library'
-        return ShardlabError(f"real ranks need mpi4py, which cannot be imported: {cause}", hint=hint)
+        raise ShardlabError(f"real ranks need mpi4py, which cannot be imported: {cause}", hint=hint) from None
     if MPI.COMM_WORLD.size != place.processes:
-        return ShardlabError(
+        raise ShardlabError(
             f"the launcher started {place.processes} processes, but MPI sees {MPI.COMM_WORLD.size}: "
             f"mpi4py uses {MPI.get_vendor()[0]}, and the launcher belongs to another MPI",
             hint="use that library's own mpiexec, or reinstall mpi4py for the launcher's MPI",
@@ -98,11 +94,12 @@ def job() -> Iterator[None]:
     if place is None or place.processes == 1:
         yield
         return
-    connection = _connect(place)
-    mpi = None if isinstance(connection, ShardlabError) else connection
+    mpi = None
     try:
+        mpi = _connect(place)
         yield
     except SystemExit as stop:
+        assert mpi
         _leave(place, mpi, stop.__context__ if isinstance(stop.__context__, ShardlabError) else None)
         raise
     except KeyboardInterrupt:
@@ -111,7 +108,7 @@ def job() -> Iterator[None]:
         # If every rank fails alike, the root's abort arrives before the others speak.
         time.sleep(_patience(place) if place.rank else 0)
         if isinstance(error, ShardlabError | MemoryError):
-            _abort(mpi, 2, f"error on rank {place.rank}: {str(error) or 'out of memory'}")
+            _abort(mpi, 2, _complaint(place, error))
         _abort(mpi, 1, f"rank {place.rank} failed:\n{traceback.format_exc()}")
     _leave(place, mpi, None)
 
@@ -121,21 +118,20 @@ def _patience(place: _Place) -> float:
     return GRACE_S * (1 + place.rank / place.processes)
 
 
-def _leave(place: _Place, mpi: Mpi | None, error: ShardlabError | None) -> None:
+def _complaint(place: _Place, error: ShardlabError | MemoryError) -> str:
+    where = f" on rank {place.rank}" if place.rank else ""
+    return f"error{where}: {error if isinstance(error, ShardlabError) else 'ran out of memory'}"
+
+
+def _leave(place: _Place, mpi: Mpi, error: ShardlabError | None) -> None:
     """No rank exits before the root has said why: a launcher may kill the rest as soon as one has failed."""
     sys.stdout.flush()
-    sys.stderr.flush()
-    complaint = f"error on rank {place.rank}: {error}" if error and place.rank else ""
-    if mpi is None:
-        if error:
-            time.sleep(_patience(place) if place.rank else 0)
-            _abort(None, 2, complaint)
-        return
+    unsaid = _complaint(place, error) if error and place.rank else ""
     failed = mpi.leave(error is not None, _patience(place) if error else None)
     if failed is None:
-        _abort(mpi, 2, complaint)
-    if complaint and failed.index(True) == place.rank:
-        print(complaint, file=sys.stderr, flush=True)
+        _abort(mpi, 2, unsaid)
+    if unsaid and failed.index(True) == place.rank:
+        print(unsaid, file=sys.stderr, flush=True)
 
 
 def _abort(mpi: Mpi | None, status: int, message: str = "") -> NoReturn:
