@@ -77,6 +77,7 @@ class _Expander:
         self.network, self.cut, self.target = network, cut, target
         self.graph = Graph()
         self.nodes: dict[Value, Node] = {}
+        self.positions: dict[Value, int] = {}
         self.expansions: dict[Layer, Expansion] = {}
         self.collected: dict[Value, Node] = {}
         self.totals: dict[Value, Node] = {}
@@ -86,7 +87,7 @@ class _Expander:
         sources = [(fed and fed.get(x)) or self.nodes.get(x) for x in layer.operands]
         expansion = self.expansions[layer] = expand_layer(scope, sources)
         for position, (value, node) in enumerate(zip(layer.results, expansion.results, strict=True)):
-            self.nodes[value] = node
+            self.nodes[value], self.positions[value] = node, position
             mark = Mark("result", layer, position)
             self.graph.marks[mark._replace(kind="recomputed") if mark in self.graph.marks else mark] = node
 
@@ -142,7 +143,7 @@ class _Expander:
         """All of a value's cotangent, brought into the layer that made the value."""
         if value in self.collected:
             assert value.producer
-            home = self.expansions[value.producer].results[position := value.producer.results.index(value)]
+            home, position = self.nodes[value], self.positions[value]
             total = home.scope.add(ENTER, (self.collected.pop(value),), home.labels, value.dtype)
             self.totals[value] = self.graph.marks[Mark("cotangent", value.producer, position)] = total
         return self.totals.get(value)

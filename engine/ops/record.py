@@ -153,7 +153,7 @@ def same_space(shape: Shape, **attributes: Any) -> Space:
 
 
 def broadcast(shapes: Sequence[Shape], starts: Sequence[int] = ()) -> tuple[dict[str, int], list[Labels]]:
-    """The factors of shapes broadcast together, and each one's labels. `starts` overrides NumPy's alignment."""
+    """The factors of shapes broadcast together, and each one's labels. By default their ends align."""
     rank = max(map(len, shapes))
     starts = starts or [rank - len(shape) for shape in shapes]
     result = [1] * rank

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def trace_with_rule(
     tracer: Tracer, function: Function, arguments: Sequence[Traced], use: Use, site: Site
 ) -> Traced:
-    """The body runs behind `stop_gradient`, so its params keep their gradients and its arguments get the rule's."""
+    """The body runs behind `stop_gradient`: its params keep their gradients, its arguments get the rule's."""
     builder, layers = tracer.builder, tracer.network.layers
 
     def through(operator_name: str, traced: Traced, name: str) -> Traced:
