@@ -70,8 +70,8 @@ def print_rich(checked: Checked) -> None:
     for spec, group in groupby(checked, lambda pair: pair[0].spec):
         part = list(group)
         statuses = {report.status for _, report in part}
-        status = next(x for x in ("error", "failed", "passed", "skipped") if x in statuses)
-        sign = Text({"passed": "✓", "skipped": "-"}.get(status, "✗"), STYLES[status])
+        gravest = next(x for x in ("error", "failed", "passed", "skipped") if x in statuses)
+        sign = Text({"passed": "✓", "skipped": "-"}.get(gravest, "✗"), STYLES[gravest])
         size = f"{len(part)} combinations: " * (len(part) > 1)
         out.print(
             Text.assemble(sign, " ", (printable(spec), "bold"), "  ", size, tally(part)), soft_wrap=True

@@ -85,8 +85,14 @@ def _extremes(ball: Ball) -> list[np.ndarray]:
 
 def _inherited(node: Node, value: np.ndarray, operands: Sequence[Ball]) -> np.ndarray:
     """How far the operands' errors move an element-wise result: tried at every corner."""
-    corners = product(*map(_extremes, operands))
+    corners = list(product(*map(_extremes, operands)))
+    if node.op.name == "pow":
+        # An exponent that rounds to a whole number gives a negative base a power.
+        corners.append(tuple(x.value.astype(node.dtype.numpy) for x in operands))
     error = reduce(np.maximum, (distance(compute(node, corner), value) for corner in corners))
+    if node.op.name == "mod" and operands[0].error is not None:
+        # The corners may be whole periods apart.
+        error = np.maximum(error, operands[0].error)
     for x, bound in operands:
         if bound is not None and (lost := bound > (0 if x.dtype.kind in "iu" else np.finfo(float).max)).any():
             error = np.where(lost, np.inf, error)
@@ -121,7 +127,8 @@ class Rounding:
         exact = all(x.error is None for x in operands)
         if node.op in (p.SUM, p.DOT, p.SCATTER):
             return self._sum(node, operands)
-        if only_moves(node) or node.op in (p.MAX, p.MIN) or not operands:
+        chooses = node.op.name == "where" and operands[0].error is None
+        if only_moves(node) or chooses or node.op in (p.MAX, p.MIN) or not operands:
             value = compute(node, [x.value for x in operands])
             return Ball(value, None if exact else self._moved_error(node, operands))
         if exact and not _rounds(node):
@@ -138,6 +145,8 @@ class Rounding:
             return np.asarray(errors[0].max(node.arg, initial=0))
         if node.op is p.LOOKUP:
             errors[1] = operands[1].value
+        if node.op.name == "where":
+            errors[0] = operands[0].value
         assert node.op.array
         return np.asarray(node.op.array(np, node, *errors))
 
@@ -155,7 +164,10 @@ class Rounding:
             own = max(8 * eps, LIBRARY_FLOOR) * size + 8 * tiny
         else:
             own = (1 if node.op in p.CASTS else 2) * eps * size + tiny
-        total = own if exact else own + error * (1 + 8 * eps)
+        if node.dtype.kind is Kind.COMPLEX and node.op.name in ("div", "real_div", "reciprocal"):
+            # A complex quotient starts from the reciprocal of the divisor, which may overflow.
+            error = np.where(abs(operands[-1].value) < limits(node.dtype).normal, np.inf, error)
+        total = own + error * (1 + 8 * eps)
         if np.all(size + total <= largest):
             return value, total
         total = np.where(np.isfinite(size), total, error)
@@ -177,7 +189,7 @@ class Rounding:
 
         summed = {label for x in node.inputs for label in x.labels} - set(node.labels)
         terms = prod(map(node.scope.size, summed))
-        (eps, *_, largest), coarsest = limits(node.dtype), _coarsest(layer, node.dtype)
+        (eps, *_, largest), coarsest = limits(node.dtype.computed_as), _coarsest(layer, node.dtype)
         # Roundings mostly cancel, but those of a running total of like terms all lean one way.
         leaning = min(terms, 1 << 10 if node.op is p.SUM else 1 << 15) / 4
         error = eps * ((SUM_EPSILONS + sqrt(terms) / 4) * magnitude + leaning * abs(value))

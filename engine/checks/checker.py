@@ -81,6 +81,10 @@ class Checker:
             for name, x in values.items()
         }
 
+    @cached_property
+    def expectations(self) -> list[expect.Expectation]:
+        return expect.expectations(self.network)
+
     def _on_root(self, check: str, run: Callable[[], None]) -> Verdict:
         """One process judges, so that all of them reach the same verdict."""
         with self.everyone.together():
@@ -136,9 +140,15 @@ class Checker:
 
         return judge
 
-    def _require_room(self) -> None:
+    def _is_compiled(self) -> bool:
+        """Whether the spec's own mode generates code. Every process learns here if a GPU is missing."""
+        with self.everyone.together():
+            return self._processor(self.context.mode).device is not None
+
+    def _require_machine(self) -> None:
         if not self.fits:
             raise Skipped(f"{TOO_LARGE}: a float64 reference needs about {show_bytes(self.memory_needed)}")
+        self._is_compiled()
 
     def reference(self) -> Verdict:
         def run() -> None:
@@ -146,20 +156,20 @@ class Checker:
             modes = sorted(("graph", "pynative"), key=lambda mode: mode != self.context.mode)
             _require_compared([self._prepare_layerwise(mode, sharded=False)() for mode in modes])
 
-        self._require_room()
+        self._require_machine()
         return self._on_root("reference", run)
 
     def sharding(self) -> Verdict:
         if self.ranks == 1:
             raise Skipped("it runs on one device")
-        self._require_room()
+        self._require_machine()
         judge = self._prepare_layerwise(self.context.mode, sharded=True)
         return self._on_root("sharding", lambda: _require_compared([judge()]))
 
     def gradient(self) -> Verdict:
         if not (self.network.wrt and self.network.seeds):
             raise Skipped("there is nothing to differentiate")
-        self._require_room()
+        self._require_machine()
         return self._on_root("gradient", lambda: check_gradients(self.network, self.graph, self.inputs))
 
     def _require_budgets(self) -> None:
@@ -169,8 +179,7 @@ class Checker:
 
     def expect(self) -> Verdict:
         asked, mode = self.network.spec.expect, self.context.mode
-        with self.everyone.together():
-            wanted = expect.expectations(self.network)
+        wanted = self.expectations
         budgets = asked.max_comm_bytes is not None or asked.max_peak_bytes is not None or asked.collectives
         if budgets:
             self._require_budgets()
@@ -179,7 +188,7 @@ class Checker:
                 Verdict("expect", "passed") if budgets else Verdict("expect", "skipped", "it expects nothing")
             )
         network = expect.with_outputs_for(self.network, wanted)
-        compiled, results = self._processor(mode).device is not None, self._results
+        compiled, results = self._is_compiled(), self._results
         if results is None or network is not self.network:
             try:
                 results = self._run(self._partitioned(network, compiled, sharded=True), mode, False).results()
@@ -207,9 +216,10 @@ class Checker:
             return Verdict(check, "skipped", TOO_LARGE)
 
     def report(self, checks: Sequence[str]) -> Report:
+        # What would be refused later is refused now, before the slow part.
         with self.everyone.together():
-            if self.context.device_target == "gpu":
-                self._processor(self.context.mode)
+            if "expect" in checks:
+                expect.with_outputs_for(self.network, self.expectations)
         verdicts = [self._verdict(check) for check in checks]
         warnings = [*self.warnings, *filter(None, [self.first_not_finite])]
         return self.everyone.gather(Report(verdicts, list(dict.fromkeys(warnings))))[0]

@@ -26,6 +26,14 @@ def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return gap
 
 
+def number_at(array: np.ndarray, index: tuple[int, ...]) -> Any:
+    return wide(np.asarray(array[index])).item()
+
+
+def first_true(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(mask), mask.shape)))
+
+
 def show(number: Any) -> str:
     return f"{number:.9g}" if isinstance(number, float | complex) else str(number).lower()
 
@@ -35,7 +43,7 @@ def show_element(index: tuple[int, ...]) -> str:
 
 
 class Mismatch(NamedTuple):
-    index: tuple[int, ...]
+    element: tuple[int, ...]
     found: Any
     expected: Any
     tolerance: float
@@ -46,7 +54,7 @@ class Mismatch(NamedTuple):
         """`source` leads up to the expected value: `float64 gives`."""
         values = f"{show(self.found)} where {source} {show(self.expected)}"
         others = f"; {self.wrong:,} of {self.size:,} elements are out" if self.size > 1 else ""
-        return f"{show_element(self.index)} is {values} (tolerance {self.tolerance:.3g}{others})"
+        return f"{show_element(self.element)} is {values} (tolerance {self.tolerance:.3g}{others})"
 
 
 def worst(found: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | None) -> Mismatch | None:
@@ -66,5 +74,6 @@ def worst(found: np.ndarray, expected: np.ndarray, tolerance: np.ndarray | None)
                     index = tuple(int(span.start + i) for span, i in zip(part, at, strict=False))
     if not wrong:
         return None
-    values = (wide(array[*index, ...]).item() for array in (found, expected))
-    return Mismatch(index, next(values), next(values), float(allowed[index]), wrong, found.size)
+    return Mismatch(
+        index, number_at(found, index), number_at(expected, index), float(allowed[index]), wrong, found.size
+    )

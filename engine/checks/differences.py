@@ -24,12 +24,14 @@ SMOOTH = 1e-4
 """A slope is used if its estimates agree this well, or to within their rounding."""
 RESOLVED = 1e5
 """A slope counts in full once it is this many times its uncertainty."""
+FAINT = 1e-100
+"""A change below this counts as none."""
 
 
 class Wrong(NamedTuple):
     """One element of a gradient, scaled to a cotangent of 1 at the result that depends on it most."""
 
-    index: tuple[int, ...]
+    element: tuple[int, ...]
     gradient: float
     difference: float
     tolerance: float
@@ -91,6 +93,8 @@ class Differences:
             truncation = abs(far - near) + abs(bend)
             noise = np.zeros(near.shape) if error is None else error / SHORTER
             usable = np.isfinite(truncation + noise) & (truncation <= SMOOTH * abs(near) + 4 * noise)
+            # A result that rounding alone can change, such as sin(1e30), has no slope to measure.
+            usable &= noise <= SMOOTH**2 * (abs(centre) + abs(near)) + FAINT
             slopes.append(_Slope(*(np.where(usable, x, 0) for x in (near, truncation, noise, usable))))
         return slopes
 
@@ -106,7 +110,7 @@ class Differences:
         drawn, scale = self._draw(slope.value), size + RESOLVED * doubt
         along = slope.value / size * (abs(drawn) + 0.25 * drawn)
         # A result that does not move at all still shows a gradient that should be zero.
-        scale = np.where(scale > 1e-100, scale, STEP)
+        scale = np.where(scale > FAINT, scale, STEP)
         return np.where(slope.usable, np.where(size > 4 * doubt, along, drawn) / scale, 0)
 
     def _gradient(self, position: int, cotangents: Sequence[np.ndarray]) -> Ball:

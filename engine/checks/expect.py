@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from shardlab.engine.checks.bounds import Rounding
-from shardlab.engine.checks.compare import show, show_element, worst
+from shardlab.engine.checks.compare import first_true, number_at, show, show_element, worst
 from shardlab.engine.checks.float64 import wide
 from shardlab.engine.checks.verdicts import Failed
 from shardlab.engine.data.files import open_tensors
@@ -177,10 +177,8 @@ def require_finite(network: Network, results: Results, origin: str | None) -> No
     listed = [(name, name, results.outputs[name]) for name in network.outputs]
     listed += [(name, f"the gradient of {name}", array) for name, array in results.grads.items()]
     for name, what, array in listed:
-        if not (finite := np.isfinite(array)).all():
-            index = tuple(map(int, np.unravel_index(np.argmin(finite), array.shape)))
-            complaint = (
-                f"{what} is not finite: {show_element(index)} is {show(wide(array[*index, ...]).item())}"
-            )
+        if (lost := ~np.isfinite(array)).any():
+            index = first_true(lost)
+            complaint = f"{what} is not finite: {show_element(index)} is {show(number_at(array, index))}"
             site = Site(network.spec, ("expect", "finite"))
             raise Failed(f"{complaint}; {origin}" if origin else complaint, name, site)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -28,8 +29,8 @@ RULE_RTOL = 5e-5
 JOIN_RTOL = 1e-9
 
 
-def _mark(kind: str, value: Value) -> Mark:
-    assert value.producer and (kind == "result" or kind == "cotangent")
+def _mark(kind: Literal["result", "cotangent"], value: Value) -> Mark:
+    assert value.producer
     return Mark(kind, value.producer, value.producer.results.index(value))
 
 
@@ -64,7 +65,7 @@ class Gradients:
     def value_of(self, value: Value, like: Node) -> np.ndarray:
         """As much of the value as a node holds. One that no result depends on may be anything."""
         if node := self.graph.marks.get(_mark("result", value)):
-            return self.values[node][*map(slice, like.shape), ...]
+            return self.values[node][tuple(map(slice, like.shape)) or ...]
         return np.ones(like.shape, like.dtype.numpy)
 
     def _layers(self) -> Iterator[Layer]:
@@ -91,18 +92,14 @@ class Gradients:
         differences = Differences(unit, [np.where(np.isfinite(x), x, x.dtype.type(1)) for x in values], rtol)
         for position, (value, _) in enumerate(unit.sources[: len(unit.gradients)]):
             if value in self.active and (wrong := differences.wrong(position)):
-                complex_ = " along a random direction" * (value.dtype.kind is Kind.COMPLEX)
-                raise Failed(
-                    f"{what} for {value.name} is wrong: {show_element(wrong.index)} has slope "
-                    f"{show(wrong.gradient)}{complex_} where finite differences give {show(wrong.difference)} "
-                    f"(tolerance {wrong.tolerance:.3g})",
-                    name,
-                    layer.site,
-                )
+                along = " along a random direction" * (value.dtype.kind is Kind.COMPLEX)
+                found = f"{show_element(wrong.element)} has slope {show(wrong.gradient)}{along}"
+                wanted = f"finite differences give {show(wrong.difference)} (tolerance {wrong.tolerance:.3g})"
+                raise Failed(f"{what} for {value.name} is wrong: {found} where {wanted}", name, layer.site)
         return differences.compared
 
     def test_joins(self) -> None:
-        """Each value's gradient in the whole graph must be the sum of what its users, each alone, pass back."""
+        """Each value's gradient in the whole graph must be the sum of what its users pass back."""
         parts: dict[Value, list[np.ndarray]] = defaultdict(list)
         for name, cotangent in self.cotangents.items():
             value = self.network.outputs[name]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardlab.engine.checks.bounds import Ball, Rounding, limits
-from shardlab.engine.checks.compare import distance, show_element, worst
+from shardlab.engine.checks.compare import distance, first_true, show_element, worst
 from shardlab.engine.checks.float64 import walk, wide
 from shardlab.engine.checks.taps import Held, Taps
 from shardlab.engine.checks.verdicts import Failed
@@ -131,7 +131,7 @@ class Judge:
                 self._infinite.add(layer.results[position])
                 return
         what, where = ("NaN", nan) if nan.any() else ("infinity", np.isinf(value))
-        at = show_element(tuple(map(int, np.unravel_index(np.argmax(where), value.shape))))
+        at = show_element(first_true(where))
         extent = f" ({int(where.sum()):,} of {value.size:,} elements, from {at})" if value.size > 1 else ""
         self.first_not_finite = f"{layer}: {what} first appears in {subject(mark)}{extent}"
 

@@ -37,8 +37,8 @@ class Held(NamedTuple):
         for copy in self.odd_copies:
             allowed = None if tolerance is None else tolerance[copy.box]
             if found := worst(copy.block, copy.original, allowed):
-                at = tuple(span.start + i for span, i in zip(copy.box, found.index, strict=False))
-                return copy, found._replace(index=at)
+                at = tuple(span.start + i for span, i in zip(copy.box, found.element, strict=False))
+                return copy, found._replace(element=at)
         return None
 
     def ball(self) -> Ball:
@@ -75,7 +75,7 @@ class Taps:
         firsts: dict[tuple[int, int], tuple[int, tuple, np.ndarray]] = {}
         odd = []
         for rank, block in self.blocks[node].items():
-            box = (*(slice(*span) for span in layout.box(node.shape, rank)), ...)
+            box: tuple = (*(slice(*span) for span in layout.box(node.shape, rank)), ...)
             key = index(layout.digits, rank), index(layout.pending, rank)
             first, _, original = firsts.setdefault(key, (rank, box, block))
             if first != rank and block.tobytes() != original.tobytes():
