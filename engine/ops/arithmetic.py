@@ -9,6 +9,7 @@ from typing import Any
 
 from shardlab.engine.graph import Node, additive
 from shardlab.engine.network import Value
+from shardlab.engine.ops import portable
 from shardlab.engine.ops.pointwise import function, logical, predicate
 from shardlab.engine.ops.primitives import CONSTANT
 from shardlab.engine.ops.record import Typing, common_dtype, promoted
@@ -95,7 +96,7 @@ _FLOAT_ROUNDED_UP = "(fmod{f}({0}, {1}) != 0 && (fmod{f}({0}, {1}) < 0) != ({1} 
 _arithmetic(
     "real_div",
     "x / y. Integers stay integers, truncated; by zero they give 0.",
-    lambda xp, x, y: (x - xp.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y,
+    portable.truncating_divide,
     {FLOAT: "{0} / {1}", INTEGER: _SAFE_QUOTIENT + "{0} / {1}"},
     _quotient_gradient,
     cost=3,
@@ -105,7 +106,7 @@ _arithmetic(
 floor_div = _arithmetic(
     "floor_div",
     "x // y, as in Python. An integer by zero gives 0.",
-    lambda xp, x, y: x // y,
+    portable.floor_divide,
     {
         FLOAT: "{1} == 0 ? {0} / {1} : rint{f}(({0} - fmod{f}({0}, {1})) / {1}) - " + _FLOAT_ROUNDED_UP,
         INTEGER: _SAFE_QUOTIENT + "{0} / {1} - " + _ROUNDED_UP,
@@ -115,7 +116,7 @@ floor_div = _arithmetic(
 _arithmetic(
     "mod",
     "x % y, with the sign of y, as in Python. An integer by zero gives 0.",
-    lambda xp, x, y: x % y,
+    portable.remainder,
     {
         FLOAT: "fmod{f}({0}, {1}) + (" + _FLOAT_ROUNDED_UP + " ? {1} : 0)",
         INTEGER: "{1} == 0 || {1} == -1 ? 0 : {0} % {1} + (" + _ROUNDED_UP + " ? {1} : 0)",

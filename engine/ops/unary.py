@@ -9,6 +9,7 @@ from typing import Any
 from shardlab.engine.graph import Node, additive
 from shardlab.engine.ops.arithmetic import equal, where
 from shardlab.engine.ops.pointwise import elementwise, function, logical, part, predicate, special
+from shardlab.engine.ops.portable import scaled_bessel
 from shardlab.engine.ops.record import Attribute, Sample, promoted, real_valued
 from shardlab.engine.ops.scope import Scope
 from shardlab.schema.dtypes import Kind
@@ -171,7 +172,7 @@ erfc = function(
 bessel_i0e = function(
     "bessel_i0e",
     "The modified Bessel function I0, times exp(-|x|).",
-    lambda xp, x: special(xp).i0e(x),
+    lambda xp, x: scaled_bessel(xp, 0, x),
     "bessel_i0e{f}({0})",
     lambda g, y, x: g * (bessel_i1e(x) - sign(x) * y),
     cost=40,
@@ -179,7 +180,7 @@ bessel_i0e = function(
 bessel_i1e = function(
     "bessel_i1e",
     "The modified Bessel function I1, times exp(-|x|).",
-    lambda xp, x: special(xp).i1e(x),
+    lambda xp, x: scaled_bessel(xp, 1, x),
     "bessel_i1e{f}({0})",
     lambda g, y, x: g * where(x * x < 1e-36, 0.5, bessel_i0e(x) - y * sign(x) - y / x),
     cost=40,
