@@ -30,12 +30,13 @@ def follow(space: Space, wishes: tuple[tuple[Labels, Wish], ...], fixed: Decided
     """Grants wishes in order. A later one decides only open factors, and only with unused digits."""
     cuts = dict(fixed)
     for labels, wish in wishes:
+        tie_is_open = any(label not in cuts for side in space.tie or () for label in side)
         for label, cut in zip(labels, wish, strict=True):
             if label and cut and label not in cuts and label not in space.whole:
                 used: list[Digit] = [digit for each in cuts.values() for digit in each.digits]
                 free = [digit for digit in refined(cut.digits, used) if not clash([digit], used)]
                 cuts[label] = Cut.of(free, space.sizes[label], cut.unit)
-        if space.tie and not all(label in cuts for side in space.tie for label in side):
+        if tie_is_open:
             close_tie(space, cuts)
     return tuple(sorted((cuts | dict.fromkeys(space.whole, WHOLE)).items()))
 

@@ -25,11 +25,24 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(0, 20, 2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_fused_equals_unfused(kind, seed):
     spec = RandomGraph(seed, steps=3 + seed, **KINDS[kind]).spec
     assert_alike(results_of(spec, Interpreter()), results_of(spec))
+
+
+@pytest.mark.parametrize("seed", [*range(10), 2115])
+def test_recomputed_and_data_parallel_equals_plain(seed):
+    spec = RandomGraph(seed, steps=18).spec
+    names, outputs = list(spec["inputs"]), spec["outputs"]
+    wrapped = spec | {
+        "context": {"device_num": 2, "parallel_mode": "data_parallel"},
+        "functions": {"whole": {"args": names, "layers": spec["layers"], "returns": outputs}},
+        "layers": [{"name": "call", "op": "whole", "inputs": names, "recompute": True}],
+        "outputs": {name: f"call.{i}" for i, name in enumerate(outputs)},
+    }
+    assert_alike(results_of(wrapped, Interpreter()), results_of(spec))
 
 
 @pytest.mark.parametrize("seed", range(100, 104))

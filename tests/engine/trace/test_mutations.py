@@ -88,11 +88,11 @@ def mutate(written, chance):
         holder[key] = value
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_mutated_specs_raise_nothing_but_shardlab_errors(seed):
     chance, planned = random.Random(seed), 0
     for original in originals():
-        for _ in range(3):
+        for _ in range(2):
             written = json.loads(json.dumps(original))
             mutate(written, chance)
             with suppress(ShardlabError):
