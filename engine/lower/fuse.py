@@ -201,7 +201,8 @@ class Fuser:
         if term in group.values:
             return
         full = node.size == prod(group.domain)
-        inline = is_free(node) or node not in self.ready
+        # What this kernel computes at another point, say transposed, is not in memory until it ends.
+        inline = is_free(node) or self.ready.get(node, group.position) == group.position
         if not inline and node not in self.views and is_elementwise(node):
             inline = full and self._worth_redoing(node)
         if not inline:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from shardlab.engine.lower.schedule import Schedule
@@ -40,6 +40,12 @@ def _lives(schedule: Schedule) -> dict[Buffer, tuple[int, int]]:
     for view in schedule.kept.values():
         lives[view.buffer] = lives.get(view.buffer, (end, end))[0], end
     return lives
+
+
+def without_reuse(memory: Memory) -> Memory:
+    """Every buffer in a place of its own, so that no kernel waits for another merely to take its memory."""
+    starts = list(accumulate((-(-buffer.nbytes // 256) * 256 for buffer in memory.offsets), initial=0))
+    return replace(memory, nbytes=starts.pop(), offsets=dict(zip(memory.offsets, starts, strict=True)))
 
 
 class _Arena:

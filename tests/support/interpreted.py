@@ -57,6 +57,8 @@ class Interpreter:
             (arena,) = (x for x in self.arenas if 0 <= span.address - self.address(x) < x.size)
             dtype = dtypes.get(position) or launch.kernel.dtype
             arrays.append(arena[span.address - self.address(arena) :][: span.nbytes].view(dtype.numpy))
+        written = {span.address for span in launch.arguments if span.written}
+        assert not any(span.address in written for span in launch.arguments if not span.written)
         return arrays
 
 

@@ -64,6 +64,14 @@ def test_products_have_one_nest_between_them_and_no_copy(name, kinds, case):
     assert all(view.dtype is DType.FLOAT32 and view.shape[-1] == spec.dims["T"] for view in wide)
 
 
+def test_a_costly_value_meets_its_own_transpose():
+    text = """
+        inputs: {x: {shape: [4, 4]}}
+        layers: [{name: y, op: bessel_i0e}, {name: t, op: transpose}, {op: mul, inputs: [y, t]}]
+    """
+    assert_alike(results_of(text, Interpreter()), results_of(text))
+
+
 def blocks(count):
     return spec_from(f"""
         inputs: {{x: {{shape: [64, 512]}}}}
