@@ -65,7 +65,10 @@ def pull_back(expansion: Expansion, seeds: Sequence[Node | None]) -> list[Node |
     for node in reversed(expansion.nodes):
         own = scope.own_gradients.get(node)
         if own and any(result in cotangents for result in own.results):
-            given = [cotangents.pop(y, None) or scope.constant(0, y.dtype, y.labels) for y in own.results]
+            given = [
+                cotangents.pop(y) if y in cotangents else scope.constant(0, y.dtype, y.labels)
+                for y in own.results
+            ]
             send(own.operands, own.rule(*given))
         elif node in cotangents and node.op.gradient:
             send(node.inputs, node.op.gradient(cotangents.pop(node), node, *node.inputs))

@@ -126,9 +126,8 @@ class _Lowering(Fuser):
         elif node.op is p.MOVE:
             self.launch(node, node.arg, [self.dense(node.inputs[0])], View.fresh(node))
         elif node.op is p.SLICE:
-            self.define(
-                node, self.memory(node.inputs[0]).sliced(*node.arg, node.shape), self.ready[node.inputs[0]]
-            )
+            (x,), (axis, start) = node.inputs, node.arg
+            self.define(node, self.memory(x).sliced(axis, start, node.shape), self.ready[x])
         elif node.op is p.AGAIN:
             self.define(node, self.memory(node.inputs[0]), self.next_position())
         elif special := _SPECIAL.get(node.op):

@@ -200,7 +200,7 @@ def _test(name: str, sign: str, **options: Any) -> Callable[..., Node]:
     return function(name, summary, lambda xp, x, y: getattr(xp, name)(x, y), f"{{0}} {sign} {{1}}", **options)
 
 
-equal = _test("equal", "==", complex=True)
+equal: Callable[..., Node] = _test("equal", "==", complex=True)
 _test("not_equal", "!=", complex=True)
 _test("less", "<")
 _test("less_equal", "<=")

@@ -81,7 +81,7 @@ ENTER = Primitive("enter", _unchanged, linear=additive)
 COLLECT = Primitive("collect", lambda xp, node, *parts: sum(parts[1:], parts[0]), linear=additive)
 """Adds a cotangent to those collected so far. Parts that are laid out differently stay apart until used."""
 
-PIN = Primitive("pin", _unchanged, lambda g, node, x: [g.scope.add(PIN, (g,), g.labels, g.dtype)])
+PIN: Primitive = Primitive("pin", _unchanged, lambda g, node, x: [g.scope.add(PIN, (g,), g.labels, g.dtype)])
 """A value, and its gradient, complete and in its layer's layout."""
 
 AGAIN = Primitive("again", _unchanged)
@@ -102,7 +102,9 @@ def _cast_gradient(g: Node, node: Node, x: Node) -> list[Node]:
 
 CAST = Primitive("cast", _cast, _cast_gradient)
 
-ROUND = Primitive("round_to", _cast, lambda g, node, x: [g.scope.cast(g, x.dtype, ROUND)], linear=additive)
+ROUND: Primitive = Primitive(
+    "round_to", _cast, lambda g, node, x: [g.scope.cast(g, x.dtype, ROUND)], linear=additive
+)
 """Between a narrow float and float32, at a layer's edge. Partial sums are rounded like whole ones."""
 
 SYNC_CAST = Primitive("sync_cast", _cast, linear=additive)
@@ -242,14 +244,14 @@ def _lookup_gradient(g: Node, node: Node, table: Node, indices: Node) -> list[No
 def _scatter(xp: ModuleType, node: Node, updates: Array, indices: Array) -> Array:
     axis, rows = node.arg, node.shape[node.arg]
     outer, inner = prod(node.shape[:axis]), prod(node.shape[axis + 1 :])
-    inside = ((indices >= 0) & (indices < rows)).reshape(-1)
-    where = (slice(None), indices.reshape(-1)[inside])
-    terms = updates.reshape(outer, indices.size, inner)[:, inside]
-    table = xp.zeros((outer, rows, inner), updates.dtype)
+    # A spare row takes the indices outside the table: selecting the others would make a GPU wait.
+    where = (slice(None), xp.where((indices >= 0) & (indices < rows), indices, rows).reshape(-1))
+    terms = updates.reshape(outer, indices.size, inner)
+    table = xp.zeros((outer, rows + 1, inner), updates.dtype)
     # CuPy's add.at takes no complex values.
     for part in ("real", "imag") if updates.dtype.kind == "c" else ("real",):
         xp.add.at(getattr(table, part), where, getattr(terms, part))
-    return table.reshape(node.shape)
+    return table[:, :rows].reshape(node.shape)
 
 
 LOOKUP = Primitive("lookup", _lookup, _lookup_gradient, cost=4, combiner="sum")

@@ -91,7 +91,7 @@ class Scope:
         if any(x.labels != labels for x in nodes):
             used = {label for x in nodes for label in x.labels if label}
             covering = (x.labels for x in nodes if len(x.labels) == len(used) and None not in x.labels)
-            labels = next(covering, None) or tuple(f for f in self.layer.space.sizes if f in used)
+            labels = next(covering, ()) or tuple(f for f in self.layer.space.sizes if f in used)
         return tuple(
             self.arrange(x, labels) if isinstance(x, Node) else self.constant(x, nodes[-1].dtype, labels)
             for x in operands

@@ -132,13 +132,13 @@ library("expm1", "exp(x) - 1, accurate near 0.", lambda g, y, x: g * exp(x))
 log = library("log", "The natural logarithm.", lambda g, y, x: g / x, domain=POSITIVE)
 library("log1p", "log(1 + x), accurate near 0.", lambda g, y, x: g / (1 + x), domain=POSITIVE)
 sin = library("sin", "The sine.", lambda g, y, x: g * cos(x))
-cos = library("cos", "The cosine.", lambda g, y, x: -(g * sin(x)))
+cos: Callable[..., Node] = library("cos", "The cosine.", lambda g, y, x: -(g * sin(x)))
 library("tan", "The tangent.", lambda g, y, x: g * (1 + y * y), domain=UNIT)
 library("asin", "The inverse sine.", lambda g, y, x: g * rsqrt((1 - x) * (1 + x)), "arcsin", domain=UNIT)
 library("acos", "The inverse cosine.", lambda g, y, x: -g * rsqrt((1 - x) * (1 + x)), "arccos", domain=UNIT)
 library("atan", "The inverse tangent.", lambda g, y, x: g / (1 + x * x), "arctan")
 sinh = library("sinh", "The hyperbolic sine.", lambda g, y, x: g * cosh(x))
-cosh = library("cosh", "The hyperbolic cosine.", lambda g, y, x: g * sinh(x))
+cosh: Callable[..., Node] = library("cosh", "The hyperbolic cosine.", lambda g, y, x: g * sinh(x))
 library("tanh", "The hyperbolic tangent.", lambda g, y, x: g * (1 - y * y))
 library("asinh", "The inverse hyperbolic sine.", lambda g, y, x: g * rsqrt(x * x + 1), "arcsinh")
 library(
@@ -177,7 +177,7 @@ bessel_i0e = function(
     lambda g, y, x: g * (bessel_i1e(x) - sign(x) * y),
     cost=40,
 )
-bessel_i1e = function(
+bessel_i1e: Callable[..., Node] = function(
     "bessel_i1e",
     "The modified Bessel function I1, times exp(-|x|).",
     lambda xp, x: scaled_bessel(xp, 1, x),
@@ -249,7 +249,7 @@ elementwise(
     "ones_like", "Ones shaped like x.", 1, lambda s, x: s.constant(1, x.dtype, x.labels), complex=True
 )
 function("stop_gradient", "x, passing no gradient back.", lambda xp, x: x, "{0}", complex=True, **CHEAP)
-conj = function(
+conj: Callable[..., Node] = function(
     "conj",
     "The complex conjugate.",
     lambda xp, x: xp.conj(x),

@@ -77,7 +77,7 @@ class Tracer:
         path = frame.prefix + name
         if path in self.network.tensors:
             return self.network.tensors[path].value
-        base, positions = name, []
+        base, positions = name, list[str]()
         while (
             base not in frame.names and base.rpartition(".")[2].isdecimal() and len(positions) <= MAX_NESTING
         ):
