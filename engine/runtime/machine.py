@@ -52,11 +52,15 @@ def show_bytes(nbytes: float) -> str:
 
 def find_processor(context: Context, communicator: Communicator) -> Processor:
     if context.device_target == "gpu":
-        from shardlab.kernels.cuda.device import CudaDevice
-        from shardlab.kernels.cuda.environment import require_gpu
+        from shardlab.kernels.cuda.device import shared_device
+        from shardlab.kernels.cuda.environment import nvidia_library, require_gpu
 
         cupy = require_gpu(communicator.gpu)
-        return Processor(CudaDevice(communicator.gpu) if context.mode == "graph" else None, cupy)
+        if context.mode == "graph":
+            return Processor(shared_device(communicator.gpu), cupy)
+        for name in ("nvrtc", "cublas"):  # CuPy would miss them only in mid-step, with a traceback.
+            nvidia_library(name)
+        return Processor(None, cupy)
     if context.mode == "pynative":
         return Processor(None, np)
     from shardlab.kernels.cpu.compiler import find_compiler

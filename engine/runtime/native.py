@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardlab.engine.graph import Node
+from shardlab.engine.lower.memory import without_reuse
 from shardlab.engine.lower.schedule import Step
 from shardlab.engine.lower.views import View
 from shardlab.engine.pipeline import RankProgram
@@ -22,6 +23,9 @@ from shardlab.kernels.routines import Transfer
 
 Moving = Mapping[int, Step]
 """One move, as each rank's step."""
+
+ROOMY_BYTES = 16 * 2**20
+"""A GPU runs small kernels side by side, so a step that fits in this much reuses no memory there."""
 
 
 class _Segment(NamedTuple):
@@ -46,6 +50,9 @@ class NativeRunner:
         communicator: Communicator,
         progress: Progress,
     ) -> None:
+        if device.backend == "cuda":
+            roomy = {rank: x._replace(memory=without_reuse(x.memory)) for rank, x in programs.items()}
+            programs = roomy if sum(x.memory.nbytes for x in roomy.values()) <= ROOMY_BYTES else programs
         self.device, self.programs, self.communicator = device, programs, communicator
         self.backend = device.backend
         self.communication_s = 0.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,7 @@ from shardlab.kernels.cuda.environment import explaining_failures, nvidia_librar
 from shardlab.kernels.cuda.lowering import lower
 from shardlab.kernels.cuda.nvrtc import Compiler
 from shardlab.kernels.cuda.plan import Call, Plan, Pointer, Source, Table
+from shardlab.kernels.cuda.products import needs_cublas
 from shardlab.kernels.cuda.recording import CudaRecording, Enqueue
 from shardlab.kernels.cuda.schedule import STREAMS, schedule
 from shardlab.kernels.device import Array, Kernel, Launch, Progress
@@ -44,7 +45,7 @@ class CudaDevice:
 
     def build(self, kernels: Sequence[Kernel], progress: Progress) -> None:
         """Builds for aligned arguments. `record` adds the variants that other addresses need."""
-        self._load((lower(kernel) for kernel in kernels if not isinstance(kernel, Product)), progress)
+        self._load((lower(kernel) for kernel in kernels if not needs_cublas(kernel)), progress)
 
     def record(self, launches: Sequence[Launch]) -> CudaRecording:
         slots = list(schedule([launch.arguments for launch in launches]))
@@ -52,7 +53,7 @@ class CudaDevice:
         plans = {
             n: lower(launch.kernel, addresses[n])
             for n, launch in enumerate(launches)
-            if not isinstance(launch.kernel, Product)
+            if not needs_cublas(launch.kernel)
         }
         self._load(plans.values(), lambda done, total: None)
 
@@ -65,7 +66,7 @@ class CudaDevice:
         steps: list[Enqueue] = []
         with explaining_failures(self._cupy):
             for n, (launch, (stream, _)) in enumerate(zip(launches, slots, strict=True)):
-                if isinstance(launch.kernel, Product):
+                if needs_cublas(launch.kernel):
                     blas = self._warm_blas(stream, launch.kernel, addresses[n], launch.arguments[2].nbytes)
                     steps.append(partial(blas.multiply, launch.kernel, addresses[n]))
                     continue
@@ -134,3 +135,9 @@ class CudaDevice:
 
     def _blas_library(self) -> Any:
         return nvidia_library("cublas")
+
+
+@cache
+def shared_device(index: int) -> CudaDevice:
+    """One for all of a process's programs, so that each function is loaded once and each handle made once."""
+    return CudaDevice(index)

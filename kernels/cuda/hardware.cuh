@@ -15,6 +15,11 @@ typedef unsigned long long uint64_t;
 
 extern __shared__ __align__(16) char shared_memory[];
 
+/* Asks for the memory at `global` to be brought into the L2 cache, and does not wait. */
+FUNCTION void prefetch(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(global)));
+}
+
 #if __CUDA_ARCH__ >= 800
 #define HAS_HALF_INSTRUCTIONS
 

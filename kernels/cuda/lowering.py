@@ -1,4 +1,4 @@
-"""Any kernel but a Product, as a plan of CUDA calls."""
+"""Any kernel that cuBLAS does not run, as a plan of CUDA calls."""
 
 from __future__ import annotations
 
@@ -10,26 +10,28 @@ from shardlab.kernels.cuda.attention import plan_attention
 from shardlab.kernels.cuda.movement import plan_scatter, plan_transfer
 from shardlab.kernels.cuda.nest_stages import plan_nest
 from shardlab.kernels.cuda.plan import WIDEST_ACCESS, Plan
+from shardlab.kernels.cuda.products import as_nest
+from shardlab.kernels.device import Kernel
 from shardlab.kernels.nest import Nest
 from shardlab.kernels.printer import parameters
-from shardlab.kernels.routines import Attention, Scatter, Transfer
-
-Generated = Nest | Scatter | Attention | Transfer
+from shardlab.kernels.routines import Attention, Product, Scatter, Transfer
 
 
-def lower(kernel: Generated, addresses: Sequence[int] = ()) -> Plan:
+def lower(kernel: Kernel, addresses: Sequence[int] = ()) -> Plan:
     """The plan for arguments at `addresses`; with none, for well-aligned ones."""
     return _lower(kernel, tuple(math.gcd(address, WIDEST_ACCESS) for address in addresses))
 
 
 @lru_cache(maxsize=4096)
-def _lower(kernel: Generated, alignments: tuple[int, ...]) -> Plan:
+def _lower(kernel: Kernel, alignments: tuple[int, ...]) -> Plan:
     def empty_plan(arguments: int) -> Plan:
         return Plan(alignments[:arguments] or (WIDEST_ACCESS,) * arguments)
 
     match kernel:
         case Nest():
             plan_nest(plan := empty_plan(max(parameters(kernel), default=0) + 1), kernel)
+        case Product():
+            plan_nest(plan := empty_plan(3), as_nest(kernel))
         case Scatter():
             plan_scatter(plan := empty_plan(3), kernel)
         case Attention():

@@ -62,6 +62,9 @@ class _Writer:
         unrolled = max(1, min(8, _UNROLLED_WORK // (len(self.needed) * self.count)))
         yield f"#pragma unroll {unrolled}"
         yield f"for (int step = 0; step < {tiling.steps}; step++) {{"
+        yield f"    const Index row = (group * {tiling.steps} + step) * {tiling.teams} + team;"
+        if unrolled == 1 < tiling.steps:
+            yield from (f"    {line}" for line in self._prefetch())
         yield from (f"    {line}" for line in self._row())
         yield "}"
         for n, total in self.totals.items():
@@ -102,9 +105,18 @@ class _Writer:
         ]
         return "int32_t" if max(reaches) < 2**31 else "int64_t"
 
+    def _prefetch(self) -> Iterator[str]:
+        """Keeps memory busy with the next row while this one is computed, at no cost in registers."""
+        nest, tiling = self.nest, self.tiling
+        ahead = self.at._replace(row=f"(row + {tiling.teams})")
+        guard = f"step < {tiling.steps - 1} && row < {nest.rows - tiling.teams}"
+        for value in (nest.values[n] for n in self.needed):
+            if isinstance(value, Load) and moves(value.access.row):
+                start = _chunk_start(value.access, ahead)
+                yield f"EACH(k, {tiling.chunks}) if ({guard}) prefetch(&{start});"
+
     def _row(self) -> Iterator[str]:
         nest, tiling = self.nest, self.tiling
-        yield f"const Index row = (group * {tiling.steps} + step) * {tiling.teams} + team;"
         covered = tiling.groups * tiling.steps * tiling.teams
         yield f"const bool real_row = {_below('row', nest.rows, covered)};"
         yield "const Index r = real_row ? row : 0;"

@@ -84,7 +84,8 @@ def _across_columns(nest: Nest, one_group: bool) -> tuple[int, int, int]:
     if one_group:
         return width, min(lanes, 8), 1  # Narrow tiles give more blocks, each with more teams.
     if not reductions(nest, "columns"):
-        return width, lanes, 1 if width >= 4 and reductions(nest, "rows") else 8 // width
+        is_small = nest.batches * nest.rows * packs <= _BUSY_THREADS  # Then more threads finish sooner.
+        return width, lanes, 1 if is_small or (width >= 4 and reductions(nest, "rows")) else 8 // width
 
     # Each load and accumulator takes registers for every column, and so do about two values in flight.
     registers = sum(ceil_div(dtype.itemsize, 4) for dtype in held) + 2

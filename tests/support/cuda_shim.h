@@ -25,6 +25,7 @@ uint32_t emulate_pack(bool bfloat, float low, float high);
 void emulate_load(bool transposed, uint32_t *to, const uint16_t *row);
 void emulate_multiply(bool bfloat, float *c, const uint32_t *a, uint32_t b0, uint32_t b1);
 
+inline void prefetch(const void *global) { (void)*(const volatile char *)global; }
 inline float quick_exp2(float x) { return exp2f(x); }
 template <bool BFLOAT> uint32_t pack_halves(float low, float high) { return emulate_pack(BFLOAT, low, high); }
 template <bool TRANSPOSED> void load_matrices(uint32_t (&to)[4], const uint16_t *row) {

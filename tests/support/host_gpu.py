@@ -18,7 +18,7 @@ from shardlab.kernels.cuda.device import CudaDevice
 from shardlab.kernels.cuda.lowering import lower
 from shardlab.kernels.cuda.nvrtc import Compiler
 from shardlab.kernels.cuda.plan import header_text
-from shardlab.kernels.routines import Product
+from shardlab.kernels.cuda.products import needs_cublas
 from shardlab.schema.errors import ShardlabError
 
 HERE = Path(__file__).parent
@@ -104,7 +104,7 @@ def nvrtc(capability=90):
 
 
 def sources_of(kernels):
-    plans = [lower(kernel) for kernel in kernels if not isinstance(kernel, Product)]
+    plans = [lower(kernel) for kernel in kernels if not needs_cublas(kernel)]
     return list(dict.fromkeys(call.source for plan in plans for call in plan.calls))
 
 

@@ -15,6 +15,7 @@ from kernel_samples import (
     transfer_sample,
 )
 
+from shardlab.kernels.cuda import products
 from shardlab.kernels.device import Launch, Span
 from shardlab.schema.dtypes import DType
 from shardlab.schema.errors import ShardlabError
@@ -42,6 +43,8 @@ SAMPLES = {
         for m, n, k, gap in ((5, 6, 7, 2), (1, 6, 7, 0), (5, 1, 7, 0), (5, 6, 1, 0), (1, 1, 1, 0))
         for transposed in ("", "b", "c", "ac", "abc")
     },
+    **{f"product-packed-{turned}": product_sample(BF16, 8, 16, 136, turned) for turned in ("", "b", "ab")},
+    "product-deep": product_sample(F32, 2, 4, 3000, ""),
     "product-shared": product_sample(F32, 3, 4, 5, "", (2, 3), shared_b=True),
     "scatter-crowded": scatter_sample(F32, 2, 1500, 3, 5),
     "scatter-sparse": scatter_sample(DType.COMPLEX128, 1, 5, 300, 3),
@@ -88,13 +91,20 @@ def test_results_match_the_reference(device, name):
 
 
 @on_host_and_gpu
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("product")])
+def test_cublas_matches_the_reference(device, name, monkeypatch):
+    monkeypatch.setattr(products, "MOST_TERMS", 0)
+    SAMPLES[name].check(SAMPLES[name].run(device), eps=32)
+    SAMPLES[name].check(run_shifted(SAMPLES[name], device), eps=32)
+
+
+@on_host_and_gpu
 @pytest.mark.parametrize("name", SHIFTED)
 def test_addresses_need_no_more_than_their_elements_alignment(device, name):
     sample = SAMPLES[name]
     shifted = run_shifted(sample, device)
     sample.check(shifted)
-    if not name.startswith("product"):  # cuBLAS chooses its kernel by alignment.
-        assert [array.tobytes() for array in shifted] == [array.tobytes() for array in sample.run(device)]
+    assert [array.tobytes() for array in shifted] == [array.tobytes() for array in sample.run(device)]
 
 
 @on_host_and_gpu
@@ -110,6 +120,7 @@ def test_bits_do_not_depend_on_what_else_is_stored(device, name):
 def test_samples_compile_for_sm90():
     nests = ("1x130x1000", "2x700x3", "long-rows", "digits-25")
     kinds = ("convert", "reductions", "lookups", "scale-", "attention", "scatter", "transfer", "copy")
+    kinds += ("product-complex", "product-packed")
     kernels = [s.kernel for name, s in SAMPLES.items() if name.startswith(kinds) or name.endswith(nests)]
     cubins = compile_for_sm90(kernels)
     assert len(cubins) == len(sources_of(kernels)) > 50

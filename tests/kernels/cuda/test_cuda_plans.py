@@ -1,12 +1,15 @@
 """The structure that the speed rests on, at sizes too large to run on the host."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from host_gpu import compile_for_sm90
+from kernel_samples import softmax_with_gradient
 
 from shardlab.kernels.cuda.cublas import gemms
 from shardlab.kernels.cuda.lowering import lower
+from shardlab.kernels.cuda.products import needs_cublas
 from shardlab.kernels.cuda.tiling import choose_tiling
 from shardlab.kernels.nest import Access, Apply, Load, Nest, Reduce, Store
 from shardlab.kernels.routines import Attention, Product, Transfer
@@ -86,3 +89,19 @@ def test_evenly_spaced_matrices_take_one_cublas_call():
     assert [gemm.batches for gemm in gemms(even, (0, 0, 0))] == [24]
     offsets = [(g.batches, g.a.address, g.b.address, g.c.address) for g in gemms(uneven, (1000, 2000, 3000))]
     assert offsets == [(6, 2000, 1000 + 96 * n, 3000 + 96 * n) for n in range(4)]
+
+
+@pytest.mark.parametrize("a", [(64, 1), (1, 128)])
+@pytest.mark.parametrize("b", [(64, 1), (1, 64)])
+def test_a_small_product_is_one_call_of_wide_loads(a, b):
+    product = Product(F32, (), 128, 64, 64, a, b, (64, 1))
+    (call,) = lower(product).calls
+    assert "const Pack<float, 4> pack" in call.source.text
+    assert not needs_cublas(product)
+    assert needs_cublas(replace(product, m=1024))
+
+
+def test_only_a_loop_too_long_to_unroll_prefetches_its_next_row():
+    heavy = softmax_with_gradient(1, 64, 1024, dtype=BF16).sample().kernel
+    assert "prefetch(" in text_of(heavy)
+    assert "prefetch(" not in text_of(squares(1, 8192, 128, "rows"))

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from host_gpu import on_host_and_gpu
+from host_gpu import HostGpu, on_host_and_gpu
 from nest_reference import interpret
 
+from shardlab.engine import compile, load
+from shardlab.kernels.cuda import products
 from shardlab.kernels.cuda.schedule import STREAMS, Slot, schedule
 from shardlab.kernels.device import Launch, Span
 from shardlab.kernels.nest import Access, Load, Nest, Reduce, Store
@@ -40,9 +42,20 @@ def test_a_chain_needs_no_events_and_readers_do_not_wait_for_each_other():
     assert readers == [Slot(n % STREAMS, ()) for n in range(2 * STREAMS)]
 
 
+def test_a_small_step_waits_only_for_the_values_that_it_needs():
+    overrides = {"context.device_target": "gpu", "context.parallel_mode": "stand_alone"}
+    program = compile(load("matmul_exp", overrides=overrides), grad=True, device=HostGpu())
+    depths = []
+    for _, earlier in program.runner.segments[0].recording._graph.nodes:
+        depths.append(1 + max((depths[node] for node in earlier), default=0))
+    assert len(depths) >= 8
+    assert max(depths) == 4  # A product, exp, its gradient, and a product again.
+
+
 @on_host_and_gpu
 @pytest.mark.parametrize("seed", range(4))
-def test_overlapping_launches_give_the_results_of_running_in_order(open_device, seed):
+def test_overlapping_launches_give_the_results_of_running_in_order(open_device, seed, monkeypatch):
+    monkeypatch.setattr(products, "MOST_TERMS", 0)
     device, random = open_device(), np.random.default_rng(seed)
     start = random.uniform(-1, 1, 32 * 24)
     memory = device.allocate(start.nbytes).view(np.float64)
