@@ -79,4 +79,4 @@ layers:
 outputs: [loss, logits]
 grad: {of: [loss]}
 cases:
-  tiny: {dims: {B: 2, T: 6, L: 2, D: 24, H: 6, V: 53, P: 8}}
+  tiny: {dims: {B: 2, T: 6, L: 2, D: 24, H: 6, V: 53, P: 64}}

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -67,6 +68,8 @@ def communicator(ranks: int) -> Communicator:
 
 @cache
 def _connect(place: _Place) -> Mpi:
+    # Every rank would warn of what the root reports below.
+    warnings.filterwarnings("ignore", "suspicious MPI execution environment")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from shardlab.engine import compile, load, plan
 
-B, T, L, D, H, V, P = 2, 6, 2, 24, 6, 53, 8
+B, T, L, D, H, V, P = 2, 6, 2, 24, 6, 53, 64
 
 
 def checkpoint_shapes(layers, width, vocabulary, positions):
