@@ -13,6 +13,7 @@ from shardlab.schema.source import Source
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # It downloads the published weights.
 
 
 def blocks(page, language):
@@ -21,7 +22,9 @@ def blocks(page, language):
 
 def pages_with(language, word):
     return [
-        pytest.param(page, id=page.name) for page in PAGES if any(word in x for x in blocks(page, language))
+        pytest.param(page, id=page.name, marks=[pytest.mark.gpt2] if page == TUTORIAL else [])
+        for page in PAGES
+        if any(word in x for x in blocks(page, language))
     ]
 
 
@@ -37,6 +40,8 @@ def test_specs_pass_their_checks(page):
 @pytest.mark.parametrize("page", pages_with("console", "$ shardlab"))
 def test_commands_succeed(page, tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    if page == TUTORIAL:
+        (tmp_path / "batch.py").write_text(blocks(page, "python")[0], encoding="utf-8")
     for block in blocks(page, "console"):
         for command in re.findall(r"^\$ ((?:.*\\\n)*.*)", block, re.M):
             done = subprocess.run(
