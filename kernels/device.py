@@ -48,8 +48,6 @@ class Device(Protocol):
     xp: ModuleType
     """The array library whose arrays live in this device's memory."""
 
-    def free_bytes(self) -> int: ...
-
     def allocate(self, nbytes: int) -> Array:
         """Uninitialised bytes, as a uint8 array aligned to 256."""
 

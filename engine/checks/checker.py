@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from shardlab.engine import api
 from shardlab.engine.autodiff import expand
@@ -28,7 +27,7 @@ from shardlab.engine.runtime import world
 from shardlab.engine.runtime.communicator import Communicator, Played
 from shardlab.engine.runtime.launch import launch
 from shardlab.engine.runtime.loading import supply
-from shardlab.engine.runtime.machine import Processor, TooLarge, find_processor, show_bytes
+from shardlab.engine.runtime.machine import Processor, TooLarge, find_processor, free_host_bytes, show_bytes
 from shardlab.engine.runtime.program import Program, Results
 from shardlab.engine.shard.layout import Mesh
 from shardlab.schema.spec import Spec
@@ -69,7 +68,7 @@ class Checker:
 
     @cached_property
     def fits(self) -> bool:
-        return self.everyone.gather(self.memory_needed <= psutil.virtual_memory().available)[0]
+        return self.everyone.gather(self.memory_needed <= free_host_bytes())[0]
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -212,7 +211,9 @@ class Checker:
             return getattr(self, check)()
         except (Failed, Skipped) as ending:
             return Verdict.of_ending(check, ending)
-        except TooLarge:
+        except (TooLarge, MemoryError) as error:
+            if isinstance(error, MemoryError) and world.launched():
+                raise  # The other processes may have had room, and would wait for this one.
             return Verdict(check, "skipped", TOO_LARGE)
 
     def report(self, checks: Sequence[str]) -> Report:

@@ -20,6 +20,14 @@ class TooLarge(ShardlabError):
     """The spec is sound, and cannot run on this machine."""
 
 
+def free_host_bytes() -> int:
+    """What the machine has free, or what `ulimit -v` leaves this process, if that is less."""
+    free, process = psutil.virtual_memory().available, psutil.Process()
+    if not psutil.LINUX or (cap := process.rlimit(psutil.RLIMIT_AS)[0]) == psutil.RLIM_INFINITY:
+        return free
+    return min(free, max(cap - process.memory_info().vms, 0))
+
+
 @dataclass(frozen=True)
 class Processor:
     """A device for generated code or, without one, an array library."""
@@ -31,7 +39,7 @@ class Processor:
     def free_bytes(self) -> int:
         if self.xp is not np:
             return self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
-        return psutil.virtual_memory().available
+        return free_host_bytes()
 
     def require(self, nbytes: int) -> None:
         if nbytes > (free := self.free_bytes()):

@@ -60,11 +60,6 @@ class CpuDevice:
         self._runner = Source(shipped("cpu/runner.c"), alone=True, flags=_RUNNER_FLAGS)
         self._scratch = self.allocate(0)
 
-    def free_bytes(self) -> int:
-        import psutil
-
-        return psutil.virtual_memory().available
-
     def allocate(self, nbytes: int) -> Array:
         # With this slack a block reaches 4 MiB, from which NumPy asks Linux for huge pages.
         alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else 256

@@ -33,9 +33,6 @@ class CudaDevice:
         self._handles: dict[int, tuple[Blas, Array]] = {}
         self._warmed: set[tuple[int, Product]] = set()
 
-    def free_bytes(self) -> int:
-        return self._cupy.cuda.runtime.memGetInfo()[0] + self._cupy.get_default_memory_pool().free_bytes()
-
     def allocate(self, nbytes: int) -> Array:
         with explaining_failures(self._cupy):
             return self._cupy.empty(nbytes, np.uint8)

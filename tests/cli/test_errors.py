@@ -2,7 +2,9 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import psutil
 import pytest
 
 INVALID = sorted((Path(__file__).parents[1] / "specs" / "invalid").glob("*.yaml"))
@@ -101,3 +103,24 @@ def test_other_alphabets_survive_an_ascii_locale(process, spec):
     result = process("plan", path, "--case", "élan", "--draw", "größe", **ascii_only)
     assert result.returncode == 0, result.stderr
     assert "模型" in result.stdout.decode() and "größe" in result.stdout.decode()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces a cap on address space")
+def test_a_cap_on_memory_counts_as_the_machines_limit(shardlab, refusal, spec):
+    path = spec("inputs: {x: {shape: [8192, 8192]}}\nlayers: [{op: exp}]\nexpect: {max_comm_bytes: 0}")
+    shardlab("plan", path)
+    process = psutil.Process()
+    limits = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**28, limits[1]))
+    try:
+        assert "this run needs" in refusal("run", path, "--mode", "pynative")
+        assert "too large to run here" in shardlab("check", path).stdout
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, limits)
+
+
+def test_a_check_that_runs_out_of_memory_is_skipped_and_the_rest_go_on(report, spec, monkeypatch):
+    monkeypatch.setattr("shardlab.engine.checks.checker.check_gradients", Mock(side_effect=MemoryError))
+    path = spec("inputs: {x: {shape: [2]}}\nlayers: [{op: exp}]\nexpect: {max_comm_bytes: 0}")
+    results = report("check", path, "--skip", "reference,sharding")["results"]
+    assert {x["check"]: x["status"] for x in results} == {"gradient": "skipped", "expect": "passed"}
