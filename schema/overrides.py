@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,9 +62,14 @@ def _follow(document: Document, path: str, origin: str, path_mark: Mark | None) 
         if not isinstance(node.value, dict | list):
             raise refuse(f"{quoted(str(keys[-1]))} is {describe(node.value)}, which has no keys")
         names = _names_in(node)
-        length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in names), 0)
+        length = _longest(parts, names)
         if not length and isinstance(node.value, dict):
             break
+        if not length and keys == ["layers"] and (homes := _functions_with(document.root, parts)):
+            if len(homes) > 1:
+                hint = f"say which, as in {homes[0]}.{path}"
+                raise refuse(f"{len(homes)} functions have such a layer", hint)
+            return _follow(document, f"{homes[0]}.{path}", origin, path_mark)
         if not length:
             named = [name for name in names if not name.isdigit()]
             hint = suggest(parts[0], named) or "an item is chosen by its name, or by its position from 0"
@@ -72,6 +77,26 @@ def _follow(document: Document, path: str, origin: str, path_mark: Mark | None) 
         keys.append(names[".".join(parts[:length])])
         node, parts = node.children[keys[-1]], parts[length:]
     return _join_new_pin((*keys, *parts), existing=len(keys)), node.mark
+
+
+def _longest(parts: list[str], names: Container[object]) -> int:
+    """How many of the leading parts make one of the names."""
+    return next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in names), 0)
+
+
+def _functions_with(root: Node, parts: list[str]) -> list[str]:
+    """The paths of the functions and overloads that have the layer whose name the parts start with."""
+    functions = root.value.get("functions")
+    homes = []
+    for name, written in functions.items() if isinstance(functions, dict) else ():
+        overloaded = isinstance(written, list)
+        for index, function in enumerate(written if overloaded else [written]):
+            layers = function.get("layers") if isinstance(function, dict) else None
+            if isinstance(layers, list) and _longest(
+                parts, [x.get("name") for x in layers if isinstance(x, dict)]
+            ):
+                homes.append(f"functions.{name}.{index}" if overloaded else f"functions.{name}")
+    return homes
 
 
 def _names_in(node: Node) -> Mapping[str, str | int]:

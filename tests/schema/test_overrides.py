@@ -125,3 +125,14 @@ def test_bad_cases(refusal):
     assert "did you mean 'wide'" in str(refusal(NET, case="wdie"))
     place = refusal(NET.replace("dtype: fp64", "dtyp: fp64"), case="wide").place
     assert (place.line, place.column, place.override) == (13, 21, "case 'wide'")
+
+
+def test_a_layer_inside_a_function_is_found_by_its_name_alone(load):
+    assert load(NET, "layers.inner.op=neg").functions["f"][0].layers[0].op == "neg"
+    twin = "functions.g=[{types: [tensor], args: [x], layers: [{name: inner, op: exp}]}]"
+    assert (
+        load(NET, twin, "functions.f.layers.0.name=a", "layers.inner.op=neg").functions["g"][0].layers[0].op
+        == "neg"
+    )
+    with pytest.raises(ShardlabError, match="2 functions have such a layer"):
+        load(NET, twin, "layers.inner.op=neg")
