@@ -159,7 +159,7 @@ class Plan:
         if not total or wasted < MOSTLY * total:
             return self._notes
         name, (_, copies) = max(copied.items(), key=lambda item: item[1][0])
-        others = f", as are {len(copied) - 1} other layers" if len(copied) > 1 else ""
+        others = f" ({len(copied)} layers are copied in all)" if len(copied) > 1 else ""
         share = f"{wasted / total:.0%} of each device's work is copied"
         return [
             *self._notes,

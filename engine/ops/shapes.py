@@ -174,7 +174,9 @@ def _concat_space(*shapes: Shape, axis: int) -> Space:
             raise Misuse(f"cannot join {list(first)} and {list(shape)}: they may differ only on axis {axis}")
     lengths = [shape[axis] for shape in shapes]
     space, pieces = _pieces_space((*first[:axis], sum(lengths), *first[axis + 1 :]), axis, lengths)
-    return Space(space.sizes, pieces, space.results, whole=space.whole)
+    # A device matrix follows the first operand's dimensions.
+    sizes = {label: space.sizes[label] for label in pieces[0] if label} | dict(space.sizes)
+    return Space(sizes, pieces, space.results, whole=space.whole)
 
 
 _shaping(

@@ -8,11 +8,15 @@ from types import ModuleType
 from typing import Protocol, TypeVar
 
 from shardlab.engine.runtime import routes
+from shardlab.engine.shard.layout import count, with_index
 from shardlab.engine.shard.reshard import Move
 from shardlab.kernels.device import Array
 from shardlab.kernels.nest import Combiner
 
 T = TypeVar("T")
+
+MOST_GATHERING = 32
+"""In a larger played group, a piece for every pair of ranks would take minutes to list."""
 
 
 class Communicator(Protocol):
@@ -68,11 +72,25 @@ class Played:
 
     def pieces(self, move: Move) -> Iterator[tuple[int, routes.Piece]]:
         """Every piece with its receiver, in an order that is safe to carry them in."""
+        if move.kind == "all_gather" and count(move.group) > MOST_GATHERING:
+            yield from self._gathered_once(move)
+            return
         rounds = [routes.rounds(move, rank) for rank in self.ranks]
         for turn in zip(*rounds, strict=True):
             for rank, pieces in zip(self.ranks, turn, strict=True):
                 for piece in pieces:
                     yield rank, piece
+
+    def _gathered_once(self, move: Move) -> Iterator[tuple[int, routes.Piece]]:
+        """The first rank of a group to want a block gathers it, and the others copy its result."""
+        gatherers: dict[tuple, int] = {}
+        for rank in self.ranks:
+            wanted = with_index(move.group, rank, 0), move.target.box(move.shape, rank)
+            shape, origin = move.target.local_shape(move.shape, rank), (0,) * len(move.shape)
+            if (first := gatherers.setdefault(wanted, rank)) == rank:
+                yield from ((rank, piece) for piece in routes.rounds(move, rank)[0])
+            elif all(shape):
+                yield rank, routes.Piece((first,), origin, origin, shape, relayed=True)
 
     def move(
         self, xp: ModuleType, move: Move, sources: Mapping[int, Array], targets: Mapping[int, Array]

@@ -77,6 +77,11 @@ def read_strategy(layer: Layer, strategy: Strategy, site: Site, mesh: Mesh, warn
     space, entries = layer.space, _entries(layer, strategy, site)
     # The far side of a tie follows from the near one, and takes no devices of its own.
     derived = {label: entries.pop(label) for label in (space.tie or ((), ()))[1] if label in entries}
+    # The pieces of a concat are one dimension, and take its devices once.
+    gathered = [label for label in entries if label in space.whole]
+    firsts = {entries[label]: label for label in reversed(gathered)}
+    for label in set(gathered) - set(firsts.values()):
+        del entries[label]
     counts = {label: entry for label, entry in entries.items() if isinstance(entry, int) and entry > 1}
     names = {label: entry for label, entry in entries.items() if isinstance(entry, tuple)}
     if counts and names:

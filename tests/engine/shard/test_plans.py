@@ -6,6 +6,9 @@ import pytest
 from specs import assert_alike, results_of, spec_from
 
 from shardlab.engine import ShardlabError, load, plan
+from shardlab.engine.ops.primitives import MOVE
+from shardlab.engine.runtime.communicator import Played
+from shardlab.kernels.cpu.device import CpuDevice
 
 SPECS = Path(__file__).parents[2] / "specs"
 
@@ -139,7 +142,10 @@ def test_llama_fits_its_budget_on_1024_devices():
 
 
 def test_copied_work_is_a_warning():
-    text = "{context: {device_num: 8}, inputs: {x: {shape: [8, 8]}}, layers: [{name: y, op: exp, strategy: [CUTS]}]}"
+    text = """
+context: {device_num: 8}
+inputs: {x: {shape: [8, 8]}}
+layers: [{name: y, op: exp, strategy: [CUTS]}]"""
     assert "y is computed alike on 4 ranks" in plan(spec_from(text.replace("CUTS", "[2, 1]"))).warnings[0]
     assert plan(spec_from(text.replace("CUTS", "[2, 4]"))).warnings == []
 
@@ -172,3 +178,24 @@ layers: [{{op: matmul, inputs: [x, x], strategy: {strategy}}}]"""
     with pytest.raises(ShardlabError, match=words) as caught:
         plan(spec_from(text))
     assert caught.value.place.line == 4
+
+
+@pytest.mark.parametrize("layout", ["[a, b]", "[2, 3]"])
+def test_the_joined_axis_of_a_concat_takes_its_devices_once(layout):
+    text = f"""
+context: {{mesh: {{a: 2, b: 3}}, global_rank: 1}}
+inputs: {{x: {{shape: [5, 4]}}, y: {{shape: [2, 4]}}}}
+layers: [{{op: concat, axis: 0, inputs: [x, y], strategy: [{layout}, {layout}]}}]"""
+    assert plan(spec_from(text)).tensors["x"].block[1] == (2, 3)
+    assert_alike(results_of(text), results_of(text, parallel_mode="stand_alone"))
+
+
+def test_a_large_played_group_gathers_in_a_linear_number_of_pieces():
+    text = """
+context: {mesh: {a: 2, b: 40}}
+inputs: {x: {shape: [3, 37], layout: [a, b]}}
+layers: [{op: exp, layout: [a, null]}]"""
+    (move,) = (x.arg.move for x in plan(spec_from(text), False).partitioned.graph.nodes if x.op is MOVE)
+    assert len(list(Played(80).pieces(move))) == 2 * (37 + 39)
+    for device in (None, CpuDevice()):
+        assert_alike(results_of(text, device), results_of(text, parallel_mode="stand_alone"))
