@@ -60,12 +60,17 @@ def _shared_blocks(a: Cut, b: Cut, size: int) -> int:
     return shared
 
 
+@lru_cache(maxsize=64)
+def _all_bounds(cut: Cut, size: int, ranks: int) -> tuple[np.ndarray, np.ndarray]:
+    """A search meets the same few cuts again and again, and at many ranks these dominate its time."""
+    return cut.bounds(size, np.arange(ranks))
+
+
 def _most_missing(shape: Shape, source: Layout, target: Layout, ranks: int) -> int:
-    rank = np.arange(ranks)
     needed = held = np.ones(ranks, np.int64)
     for size, have, want in zip(shape, source.cuts, target.cuts, strict=True):
         if have.digits or want.digits:
-            (low, high), (start, stop) = have.bounds(size, rank), want.bounds(size, rank)
+            (low, high), (start, stop) = _all_bounds(have, size, ranks), _all_bounds(want, size, ranks)
             needed = needed * (stop - start)
             held = held * np.maximum(np.minimum(high, stop) - np.maximum(low, start), 0)
         else:
