@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -60,6 +61,18 @@ def _guarded() -> Iterator[None]:
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError:
+            from shardlab.engine.runtime.world import GRACE_S, is_root
+
+            if is_root():
+                raise
+            # The root says it once. A launcher may kill the root as soon as another rank exits.
+            time.sleep(GRACE_S)
+            sys.exit(REFUSED)
 
 
 @click.group(

@@ -30,7 +30,13 @@ def console(stderr: bool = False) -> Console:
     """Coloured at a terminal, and plain when piped."""
     from rich.console import Console
 
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    class Piped(Console):
+        def on_broken_pipe(self) -> None:
+            """rich would exit with status 1, which means a failed check."""
+            self.quiet = True
+            raise BrokenPipeError
+
+    return Piped(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def print_json(document: Any) -> None:

@@ -78,5 +78,3 @@ layers:
   - {name: loss, op: cross_entropy, inputs: [logits, labels], strategy: [[dp, null, tp], [dp, null]]}
 outputs: [loss, logits]
 grad: {of: [loss]}
-cases:
-  tiny: {dims: {B: 2, T: 6, L: 2, D: 24, H: 6, V: 53, P: 64}}

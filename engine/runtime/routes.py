@@ -12,7 +12,6 @@ from shardlab.engine.graph import Shape
 from shardlab.engine.shard.layout import Cut, Digits, count, group, index, with_index
 from shardlab.engine.shard.reshard import Move
 
-
 FAN_IN = 8
 """Sums are passed on in rounds among this many ranks, so that a large group needs few messages."""
 

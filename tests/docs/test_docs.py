@@ -30,7 +30,8 @@ def pages_with(language, word):
 
 @pytest.mark.parametrize("page", pages_with("yaml", "\nlayers:"))
 def test_specs_pass_their_checks(page):
-    for text in (text for text in blocks(page, "yaml") if "\nlayers:" in text):
+    """The one spec that needs files is run with its recipe, in tests/cli/test_check.py."""
+    for text in (text for text in blocks(page, "yaml") if "\nlayers:" in text and "file:" not in text):
         source = Source(text, Path("shown.yaml"))
         for combination in source.combinations():
             report = check(source.spec_of(combination))

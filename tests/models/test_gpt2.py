@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from shardlab.engine import compile, load, plan
+from shardlab.engine import check, compile, load, plan
 
 B, T, L, D, H, V, P = 2, 6, 2, 24, 6, 53, 64
+TINY = {"dims": dict(zip("BTLDHVP", (B, T, L, D, H, V, P), strict=True))}
 
 
 def checkpoint_shapes(layers, width, vocabulary, positions):
@@ -61,7 +62,7 @@ def test_outputs_and_every_gradient_match_numpy(mode, dp, tp, tmp_path):
     labels[0, -2:] = -100
 
     overrides = {"context.mode": mode, "context.mesh": {"dp": dp, "tp": tp}}
-    program = compile(load("gpt2", "tiny", overrides), grad=True)
+    program = compile(load("gpt2", None, TINY | overrides), grad=True)
     program.load({"tokens": tokens, "labels": labels}, [tmp_path / "model.safetensors"])
     results = program.run()
 
@@ -75,6 +76,11 @@ def test_outputs_and_every_gradient_match_numpy(mode, dp, tp, tmp_path):
         slope = reference(weights | {name: weight + 1e-20j * direction}, tokens, labels)[0].imag / 1e-20
         terms = results.grads[name].reshape(weight.shape) * direction
         assert abs(terms.sum() - slope) < 1e-4 * np.linalg.norm(terms), name
+
+
+def test_it_passes_its_checks():
+    report = check(load("gpt2", None, TINY | {"context.mesh.tp": 4}))
+    assert [verdict.status for verdict in report.verdicts] == ["passed", "passed", "passed", "skipped"]
 
 
 def test_the_params_are_those_of_gpt2_small():

@@ -84,11 +84,10 @@ class _Maker:
         if len(shape) == 3:
             heads = pick([h for h in range(1, shape[0] + 1) if shape[0] % h == 0])
             keys = [heads, n, last]
-            attend = lambda: {
-                "op": "attention",
-                "inputs": [x, self.like(keys), self.like(keys)],
-                "causal": n > 4,
-            }  # noqa: E731
+
+            def attend():
+                return {"op": "attention", "inputs": [x, self.like(keys), self.like(keys)], "causal": n > 4}
+
             makers += [attend, attend]
         return {"inputs": [x], **pick(makers)()}
 
