@@ -25,6 +25,8 @@ FUNCTION void multiply_tile(int height, int64_t rows, int64_t depth, Matrix a, c
         __builtin_prefetch(c + i * c_row + PANEL - 1, 1);
         UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = (Register){0};
     }
+    /* The loop's own instructions would take slots from the arithmetic, above all on a shared core. */
+#pragma GCC unroll 4
     for (int64_t at = 0; depth > 0; depth--, at += a.column, b += b_row)
         UNROLLED for (int i = 0; i < height; i++)
             UNROLLED for (int j = 0; j < TILE_VECTORS; j++)
