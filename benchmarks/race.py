@@ -80,15 +80,16 @@ def race(workers: Mapping[str, Worker], rounds: int = 5, seconds: float = 0.25) 
 
 
 def require_agreement(found: Arrays, expected: Arrays, who: str) -> None:
+    """Shapes may differ where a spec declares a weight by head and its peer as a matrix."""
     forms = [
-        {(key, array.shape, array.dtype.name) for key, array in side.items()} for side in (found, expected)
+        {(key, array.size, array.dtype.name) for key, array in side.items()} for side in (found, expected)
     ]
     if forms[0] != forms[1]:
         raise BenchmarkError(f"{who} give different tensors: {sorted(forms[0] ^ forms[1])}")
     for key, array in expected.items():
         tolerance = 5e-2 if array.itemsize == 2 else 1e-3
         wide = array.astype(np.float32)
-        error = np.abs(found[key].astype(np.float32) - wide).max() / np.abs(wide).max()
+        error = np.abs(found[key].astype(np.float32).reshape(wide.shape) - wide).max() / np.abs(wide).max()
         if not error <= tolerance:
             raise BenchmarkError(f"{who} differ in {key} by {error:.1e} of its scale; {tolerance} is allowed")
 

@@ -1,6 +1,7 @@
 """Measures shardlab beside its peers. Needs Linux and the `bench` extra."""
 
 import argparse
+import compileall
 import importlib
 import importlib.metadata
 import json
@@ -28,7 +29,14 @@ def warn_if_busy() -> None:
         print(f"warning: other work is using {cores:.1f} cores, so these times cannot be trusted\n")
 
 
+def compile_bytecode() -> None:
+    """pip has done so for the peers, and does not for an editable install."""
+    for folder in ("cli", "engine", "kernels", "models", "schema"):
+        compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
+
+
 def main() -> None:
+    compile_bytecode()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all")
     parser.add_argument("--only", action="append", default=[], metavar="SPEC", help="for speed and startup")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -83,6 +85,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="shardlab", message="shardlab %(version)s")
 def main() -> None:
     """Compile a sharded network from YAML to native code, run it, and check the plan."""
+    # Python would search the compiler's many objects for cycles once more as it exits.
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")

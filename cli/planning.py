@@ -48,15 +48,16 @@ def plan(
     the spec's `expect`.
     """
     from shardlab.engine import api
+    from shardlab.engine.pipeline import collector_paused
     from shardlab.engine.runtime.loading import supply
     from shardlab.engine.runtime.world import is_root
     from shardlab.schema.source import read
 
     source, flags = read(locate(spec)), overrides(device, mode, sets)
-    with progress("Planning", is_root()):
+    with progress("Planning", is_root()), collector_paused():
         found = api.plan(source.resolve(flags, case), grad=not forward)
-    # Only the files' headers are read, to refuse what `run` would.
-    warnings = found.warnings + (supply(found.network, {}, loads, partial_load).warnings if loads else [])
+        # Only the files' headers are read, to refuse what `run` would.
+        warnings = found.warnings + (supply(found.network, {}, loads, partial_load).warnings if loads else [])
     for name in drawn:
         if name not in found.tensors:
             message = f"cannot draw {quoted(name)}: it is not an input, a param or a layer"

@@ -45,6 +45,7 @@ def trace_and_place(spec: Spec, grad: bool = True) -> tuple[Network, Placed]:
     return network, placed
 
 
+@collector_paused()
 def plan(spec: Spec, grad: bool = True) -> Plan:
     """Layouts, collectives, memory and predicted time, with nothing allocated or run."""
     network, placed = trace_and_place(spec, grad)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from enum import Enum, IntEnum
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,6 +20,13 @@ class Kind(IntEnum):
     INTEGER = 1
     FLOAT = 2
     COMPLEX = 3
+
+
+class Limits(NamedTuple):
+    eps: float
+    subnormal: float
+    normal: float
+    largest: float
 
 
 class DType(Enum):
@@ -67,10 +75,23 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype:
-        import ml_dtypes
-        import numpy as np
+        return numpy_dtype(self.value)
 
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+    @cached_property
+    def limits(self) -> Limits:
+        """Of a float, or of a complex number's parts."""
+        formats = {"float16": (10, 15), "bfloat16": (7, 127), "float32": (23, 127), "float64": (52, 1023)}
+        fraction_bits, top_exponent = formats[self.part.value]
+        eps, normal = 2.0**-fraction_bits, 2.0 ** (1 - top_exponent)
+        return Limits(eps, eps * normal, normal, (2 - eps) * 2.0**top_exponent)
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    """ml_dtypes can take over a second to import, so only its own dtypes do that."""
+    import numpy as np
+
+    extended = name.startswith(("bfloat", "float8"))
+    return np.dtype(getattr(import_module("ml_dtypes"), name) if extended else name)
 
 
 def number_kind(number: Number) -> Kind:

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import reduce
 from itertools import product
 from math import prod, sqrt
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from shardlab.engine.checks.compare import distance
@@ -49,23 +48,10 @@ class Ball(NamedTuple):
         return Ball(self.value, np.asarray(self.error + error))
 
 
-class Limits(NamedTuple):
-    eps: float
-    subnormal: float
-    normal: float
-    largest: float
-
-
-@cache
-def limits(dtype: DType) -> Limits:
-    info = ml_dtypes.finfo(dtype.part.numpy)  # type: ignore[no-untyped-call]
-    return Limits(*map(float, (info.eps, info.smallest_subnormal, info.smallest_normal, info.max)))
-
-
 def _coarsest(layer: Layer, dtype: DType) -> DType:
     """What the partial results of a layer may be rounded to."""
     own = [x for x in (*layer.operand_dtypes, layer.results[0].dtype, dtype) if x.inexact]
-    return max(own, key=lambda each: limits(each).eps)
+    return max(own, key=lambda each: each.limits.eps)
 
 
 def _unbounded_where_nan(error: np.ndarray) -> np.ndarray:
@@ -115,11 +101,11 @@ class Rounding:
     def flushed(self, dtype: DType) -> float:
         """CuPy takes float32 values below this for zero."""
         flushes = self.target.gpu and not self.target.compiled and dtype.computed_as.part is DType.FLOAT32
-        return limits(DType.FLOAT32).normal if flushes else 0.0
+        return DType.FLOAT32.limits.normal if flushes else 0.0
 
     def underflow(self, dtype: DType) -> float:
-        floor = limits(DType.FLOAT64).normal
-        return max(limits(dtype).subnormal, self.flushed(dtype), floor)
+        floor = DType.FLOAT64.limits.normal
+        return max(dtype.limits.subnormal, self.flushed(dtype), floor)
 
     def step(self, node: Node, operands: Sequence[Ball]) -> Ball:
         if node.op in (p.ENTER, p.PIN, p.AGAIN):
@@ -155,7 +141,7 @@ class Rounding:
         error = 0.0 if exact else _inherited(node, value, operands)
         if not _rounds(node):
             return value, error
-        eps, _, _, largest = limits(node.dtype)
+        eps, _, _, largest = node.dtype.limits
         size, tiny = abs(value), self.underflow(node.dtype)
         if node.op is p.COLLECT:
             # The parts may be added in any order.
@@ -166,7 +152,7 @@ class Rounding:
             own = (1 if node.op in p.CASTS else 2) * eps * size + tiny
         if node.dtype.kind is Kind.COMPLEX and node.op.name in ("div", "real_div", "reciprocal"):
             # A complex quotient starts from the reciprocal of the divisor, which may overflow.
-            error = np.where(abs(operands[-1].value) < limits(node.dtype).normal, np.inf, error)
+            error = np.where(abs(operands[-1].value) < node.dtype.limits.normal, np.inf, error)
         total = own + error * (1 + 8 * eps)
         if np.all(size + total <= largest):
             return value, total
@@ -189,7 +175,7 @@ class Rounding:
 
         summed = {label for x in node.inputs for label in x.labels} - set(node.labels)
         terms = prod(map(node.scope.size, summed))
-        (eps, *_, largest), coarsest = limits(node.dtype.computed_as), _coarsest(layer, node.dtype)
+        (eps, *_, largest), coarsest = node.dtype.computed_as.limits, _coarsest(layer, node.dtype)
         # Roundings mostly cancel, but those of a running total of like terms all lean one way.
         leaning = min(terms, 1 << 10 if node.op is p.SUM else 1 << 15) / 4
         error = eps * ((SUM_EPSILONS + sqrt(terms) / 4) * magnitude + leaning * abs(value))
@@ -197,12 +183,12 @@ class Rounding:
 
         errors = [x.error for x in factors]
         if self.target.has_tensor_cores and node.op is p.DOT and (not exact or layer.space.statistics):
-            slack = [limits(coarsest).eps * size + self.underflow(coarsest) for size in sizes]
+            slack = [coarsest.limits.eps * size + self.underflow(coarsest) for size in sizes]
             errors = [more if each is None else each + more for each, more in zip(errors, slack, strict=True)]
         if summed.intersection(self.cut.get(layer, ())):
             # Each rank's share is rounded, and may overflow, before the shares are added.
-            error += 2 * limits(coarsest).eps * magnitude + terms * self.underflow(coarsest)
-            largest = limits(coarsest).largest
+            error += 2 * coarsest.limits.eps * magnitude + terms * self.underflow(coarsest)
+            largest = coarsest.limits.largest
         for position, bound in enumerate(errors):
             if bound is not None:
                 error += total(np, node, *sizes[:position], bound, *sizes[position + 1 :], *indices)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shardlab.engine.checks.bounds import Ball, Rounding, limits
+from shardlab.engine.checks.bounds import Ball, Rounding
 from shardlab.engine.checks.compare import distance, first_true, show_element, worst
 from shardlab.engine.checks.float64 import walk, wide
 from shardlab.engine.checks.taps import Held, Taps
@@ -100,7 +100,7 @@ class Judge:
         """Terms that overflow excuse themselves only where the reference's own terms are that large."""
         if held.slack is None:
             return expected
-        eps, *_, largest = limits(node.dtype)
+        eps, *_, largest = node.dtype.limits
         huge = expected.error is not None and expected.error > eps * largest
         return expected.widened(np.where(np.isfinite(held.slack) | huge, held.slack, 0))
 
@@ -146,7 +146,7 @@ def require_same_run(network: Network, taps: Taps, untapped: Results, setting: s
         tolerance = None
         if node.dtype.inexact:
             size = abs(wide(tapped))
-            relative = SAME_RUN_EPSILONS * limits(node.dtype.computed_as).eps + 2 * limits(node.dtype).eps
+            relative = SAME_RUN_EPSILONS * node.dtype.computed_as.limits.eps + 2 * node.dtype.limits.eps
             tolerance = np.asarray(relative * size.max(where=np.isfinite(size), initial=0))
         if mismatch := worst(found, tapped, tolerance):
             value = network.outputs[port.name] if port.role == "output" else network.tensors[port.name].value

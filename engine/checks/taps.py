@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardlab.engine.checks.bounds import SUM_EPSILONS, Ball, limits
+from shardlab.engine.checks.bounds import SUM_EPSILONS, Ball
 from shardlab.engine.checks.compare import Mismatch, distance, worst
 from shardlab.engine.checks.float64 import wide, wide_dtype
 from shardlab.engine.graph import Node
@@ -94,7 +94,7 @@ class Taps:
 
 
 def _slack(node: Node, magnitude: np.ndarray, terms: int) -> np.ndarray:
-    eps, subnormal, _, largest = limits(node.dtype)
-    relative = eps * (1 + log2(terms) / 2) + SUM_EPSILONS * limits(node.dtype.computed_as).eps
+    eps, subnormal, _, largest = node.dtype.limits
+    relative = eps * (1 + log2(terms) / 2) + SUM_EPSILONS * node.dtype.computed_as.limits.eps
     slack = relative * magnitude + terms * subnormal
     return np.where(magnitude + slack <= largest, slack, np.inf)

@@ -16,23 +16,23 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import IO
 
-import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
 from shardlab.engine.data.sources import is_numeric
-from shardlab.schema.dtypes import DType
+from shardlab.schema.dtypes import DType, numpy_dtype
 from shardlab.schema.errors import ShardlabError
 
-_SAFETENSORS_DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "C64": np.dtype("<c8"),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"{sign}{8 * size}": np.dtype(f"<{sign.lower()}{size}") for sign in "IU" for size in (1, 2, 4, 8)},
+_SAFETENSORS_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 
 Forms = Mapping[str, tuple[tuple[int, ...], DType]]
@@ -128,7 +128,7 @@ def _open_safetensors(path: Path, file: IO[bytes]) -> dict[str, Stored]:
     tensors = {}
     for key in keys:
         entry = header[key]
-        dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], np.dtype("V"))
+        dtype = numpy_dtype(_SAFETENSORS_DTYPES.get(entry["dtype"], "V"))
         tensors[key] = Stored(path, key, tuple(entry["shape"]), dtype, file.tell() + entry["data_offsets"][0])
     return tensors
 
@@ -178,7 +178,7 @@ def _write_safetensors(forms: Forms, arrays: Iterator[np.ndarray], path: Path) -
     end = 0
     for key, (shape, dtype) in sorted(forms.items(), key=lambda item: -item[1][1].itemsize):
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        entries[key] = {"dtype": codes[dtype.numpy], "shape": shape, "data_offsets": (start, end)}
+        entries[key] = {"dtype": codes[dtype.value], "shape": shape, "data_offsets": (start, end)}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
@@ -193,7 +193,7 @@ def _write_npz(forms: Forms, arrays: Iterator[np.ndarray], path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for key in forms:
             array = np.asarray(next(arrays), order="C")
-            portable = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+            portable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, portable, allow_pickle=False)
 

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
-import ml_dtypes
 import numpy as np
 
 from shardlab.schema.dtypes import DType, Kind, Number
@@ -192,8 +191,7 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 def _limits(dtype: DType) -> tuple[float, float]:
     if dtype.inexact:
-        highest = float(ml_dtypes.finfo(dtype.part.numpy).max)  # type: ignore[no-untyped-call]
-        return -highest, highest
+        return -dtype.limits.largest, dtype.limits.largest
     return (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
 
 

@@ -59,7 +59,7 @@ def _made(tensor: Tensor, name: str, dtype: DType, dims: Mapping[str, int], seed
             raise ShardlabError(f"unknown init or dim {quoted(word)}", hint=suggest(word, [*FILLS, *dims]))
         case fill:
             (number,) = resolved(({"ones": 1, "zeros": 0}.get(str(fill), fill),))
-            sources.convert(np.asarray(number), dtype, name)
+            sources.convert(np.asarray(number), dtype.computed_as, name)
             return sources.Filled(number)
 
 
