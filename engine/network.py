@@ -133,7 +133,7 @@ class Network:
     layers: list[Layer] = field(default_factory=list)
     tensors: dict[str, Declared] = field(default_factory=dict)
     named: dict[str, Value] = field(default_factory=dict)
-    """Every layer's result, leaf by leaf, under its path."""
+    """Every layer's result, leaf by leaf, under its path; and the inputs that are bare numbers."""
     outputs: dict[str, Value] = field(default_factory=dict)
     seeds: dict[str, Value | None] = field(default_factory=dict)
     """The outputs that are differentiated, each with the input that holds its cotangent."""

@@ -126,7 +126,8 @@ class Plan:
 
     def _placed(self, value: Value) -> PlacedTensor:
         layer = value.producer
-        assert layer
+        if layer is None:
+            return PlacedTensor("number", (), value.dtype, Layout(()), ())
         labels = layer.space.results[layer.results.index(value)]
         layout = Layout.of(self.partitioned.placement[layer], labels, layer.space.summed)
         maker = layer.operands[0].producer if not layer.operator.listed and layer.operands else layer
@@ -139,7 +140,7 @@ class Plan:
         """Every input, param and layer."""
         values = {name: tensor.value for name, tensor in self.network.tensors.items()}
         values |= self.network.named | {n: x for n, x in self.network.outputs.items() if n not in values}
-        return {name: self._placed(value) for name, value in values.items() if value.producer}
+        return {name: self._placed(value) for name, value in values.items()}
 
     @cached_property
     def warnings(self) -> list[str]:

@@ -78,6 +78,21 @@ def _golden(network: Network, file: str, site: Site) -> Iterator[Expectation]:
             raise site.error(f"{path} has the key {quoted(key)}, and {error.message}", error.hint) from None
 
 
+def _completed(each: Expectation, golden: dict[tuple[str, bool], Expectation]) -> Expectation:
+    """An entry with no values of its own takes over the golden file's, and so can set their tolerance."""
+    expected = each.expected
+    if expected.value is not None or expected.file is not None:
+        return each
+    if stored := golden.pop((each.name, each.is_grad), None):
+        source = {"file": stored.expected.file, "key": stored.expected.key}
+        return replace(each, expected=expected.model_copy(update=source))
+    if expected.shape is None and expected.dtype is None:
+        raise each.site.error(
+            f"nothing is expected of {each}", "give it a `value`, `file`, `shape` or `dtype`"
+        )
+    return each
+
+
 def expectations(network: Network) -> list[Expectation]:
     """In the order that a step computes them, so that the first to fail is the first to diverge."""
     expect, site = network.spec.expect, Site(network.spec, ("expect",))
@@ -86,7 +101,13 @@ def expectations(network: Network) -> list[Expectation]:
         for key, listed in (("outputs", expect.outputs), ("grads", expect.grads))
         for name, expected in listed.items()
     ]
-    found += _golden(network, expect.file, site.at("file")) if expect.file else ()
+    golden = (
+        {(x.name, x.is_grad): x for x in _golden(network, expect.file, site.at("file"))}
+        if expect.file
+        else {}
+    )
+    found = [_completed(each, golden) for each in found]
+    found += golden.values()
     order = {value: i for i, layer in enumerate(network.layers) for value in layer.results}
     return sorted(found, key=lambda x: (x.is_grad, order.get(x.value, 0) * (-1 if x.is_grad else 1)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -20,12 +21,21 @@ class TooLarge(ShardlabError):
     """The spec is sound, and cannot run on this machine."""
 
 
+def _left_to_container(folder: Path = Path("/sys/fs/cgroup")) -> list[int]:
+    """What a cgroup's limit leaves, if there is one. Cached files give way, so they do not count."""
+    try:
+        held = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())["anon"]
+        return [int((folder / "memory.max").read_text()) - int(held)]
+    except (OSError, KeyError, ValueError):  # No cgroup v2, or its limit is "max".
+        return []
+
+
 def free_host_bytes() -> int:
-    """What the machine has free, or what `ulimit -v` leaves this process, if that is less."""
-    free, process = psutil.virtual_memory().available, psutil.Process()
-    if not psutil.LINUX or (cap := process.rlimit(psutil.RLIMIT_AS)[0]) == psutil.RLIM_INFINITY:
-        return free
-    return min(free, max(cap - process.memory_info().vms, 0))
+    """What the machine has free, or what a container or `ulimit -v` leaves this process, if that is less."""
+    limits, process = [psutil.virtual_memory().available, *_left_to_container()], psutil.Process()
+    if psutil.LINUX and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        limits.append(cap - process.memory_info().vms)
+    return max(min(limits), 0)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def trace(spec: Spec) -> Network:
             if isinstance(given, Tensor):
                 frame.names[name] = tracer.builder.declare(given, Port("input", name), frame.dims, site)
             else:
-                frame.names[name] = number_value(given, name)
+                frame.names[name] = tracer.network.named[name] = number_value(given, name)
     for name, param in spec.params.items():
         frame.names[name] = tracer.builder.declare(
             param, Port("param", name), frame.dims, top.at("params", name)

@@ -109,3 +109,11 @@ def test_a_spec_too_large_to_run_has_its_budgets_checked(budget, status):
     report = check(load("llama70b", overrides={"dims.L": 2, "expect.max_peak_bytes": budget}))
     assert [verdict.status for verdict in report.verdicts] == ["skipped"] * 3 + [status]
     assert "too large" in report["reference"].message
+
+
+def test_an_entry_without_values_sets_a_golden_tolerance_or_is_refused(verdict, tmp_path):
+    save_file({"out": np.array([17, 29, 46], np.float32)}, tmp_path / "golden.safetensors")
+    assert verdict("{file: golden.safetensors}").status == "failed"
+    assert verdict("{file: golden.safetensors, outputs: {out: {atol: 1}}}").status == "passed"
+    with pytest.raises(ShardlabError, match="nothing is expected of out"):
+        verdict("{outputs: {out: {}}}")

@@ -199,3 +199,8 @@ layers: [{op: exp, layout: [a, null]}]"""
     assert len(list(Played(80).pieces(move))) == 2 * (37 + 39)
     for device in (None, CpuDevice()):
         assert_alike(results_of(text, device), results_of(text, parallel_mode="stand_alone"))
+
+
+def test_numbers_are_listed_among_the_tensors():
+    tensors = plan(load("hyper_map")).tensors
+    assert (tensors["two"].role, tensors["numbers"].block) == ("number", ())
