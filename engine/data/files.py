@@ -147,7 +147,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def check_savable(path: Path, dtypes: Mapping[str, DType]) -> None:
-    """Refuses, before any work is done, what `save_tensors` could not write."""
+    """Refuses, before any work is done, what `stream_tensors` could not write."""
     if path.suffix.lower() not in (".npz", ".safetensors"):
         raise ShardlabError(f"cannot write {path}: tensors are saved as .npz or .safetensors")
     _check_writable(path)
@@ -156,11 +156,6 @@ def check_savable(path: Path, dtypes: Mapping[str, DType]) -> None:
             if dtype is DType.COMPLEX128 or key == "__metadata__":
                 cause = f".safetensors cannot hold the {dtype} tensor '{key}'"
                 raise ShardlabError(f"cannot write {path}: {cause}", hint="save to an .npz file")
-
-
-def save_tensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    forms = {key: (array.shape, DType(array.dtype.name)) for key, array in arrays.items()}
-    stream_tensors(path, forms, iter(arrays.values()))
 
 
 def stream_tensors(path: Path, forms: Forms, arrays: Iterator[np.ndarray]) -> None:

@@ -39,7 +39,7 @@ def _space(q: Shape, k: Shape, v: Shape, **attributes: Any) -> Space:
         ),
         ((*rows, "value"),),
         summed=("key",),
-        statistics={"key": rows, "depth": (*rows, "key"), "value": (*rows, "key")},
+        statistics=("key", "depth", "value"),
         tie=(("heads",), ("shared", "group")) if grouped else None,
     )
 

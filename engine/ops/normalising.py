@@ -34,7 +34,7 @@ def _row_space(x: Shape, *weights: Shape, axis: int = -1, **attributes: Any) -> 
         if weight != (sizes[row],):
             raise Misuse(f"gamma and beta must be [{sizes[row]}] for x {list(x)}, not {list(weight)}")
     operands = (tuple(sizes), *[(row,)] * len(weights))
-    return Space(sizes, operands, (tuple(sizes),), statistics={row: tuple(f for f in sizes if f != row)})
+    return Space(sizes, operands, (tuple(sizes),), statistics=(row,))
 
 
 def softmax(scope: Scope, x: Node, axis: int) -> Node:
@@ -112,8 +112,8 @@ def _loss_space(logits: Shape, labels: Shape, ignore_index: int) -> Space:
     if not logits or logits[:-1] != labels:
         raise Misuse(f"logits [..., classes] need labels [...], not {list(logits)} and {list(labels)}")
     rows = label_dims(labels)
-    statistics = {"class": tuple(rows), **dict.fromkeys(rows, ())}
-    return Space(rows | {"class": logits[-1]}, ((*rows, "class"), tuple(rows)), ((),), statistics=statistics)
+    sizes = rows | {"class": logits[-1]}
+    return Space(sizes, (tuple(sizes), tuple(rows)), ((),), statistics=tuple(sizes))
 
 
 def _loss_dtypes(operands: Sequence[Value], ignore_index: int) -> Typing:

@@ -29,8 +29,8 @@ class Space:
     results: tuple[Labels, ...]
     summed: tuple[str, ...] = ()
     """Factors whose cuts leave the result pending."""
-    statistics: Mapping[str, Labels] = field(default_factory=dict)
-    """Factors whose cuts make the layer exchange a statistic, with that statistic's factors."""
+    statistics: tuple[str, ...] = ()
+    """Factors whose cuts make the layer exchange statistics, such as a row's maximum."""
     whole: tuple[str, ...] = ()
     """Factors that cannot be cut."""
     tie: tuple[tuple[str, ...], tuple[str, ...]] | None = None

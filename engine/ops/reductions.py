@@ -50,7 +50,7 @@ def _winner_space(shape: Shape, axis: tuple[int, ...] | None, keep_dims: bool) -
     if axis is not None and len(axis) != 1:
         raise Misuse(f"a position is found along one axis, not {list(axis)}", None, "axis")
     space = _extreme_space(shape, axis, keep_dims)
-    return replace(space, statistics=dict.fromkeys(space.summed, space.results[0]))
+    return replace(space, statistics=space.summed)
 
 
 def _widest_integer(operands: Sequence[Value], **attributes: Any) -> Typing:

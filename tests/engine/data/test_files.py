@@ -4,11 +4,17 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from shardlab.engine.data.files import atomic_write, check_savable, open_tensors, save_tensors
+from shardlab.engine.data.files import atomic_write, check_savable, open_tensors, stream_tensors
 from shardlab.schema.dtypes import DType
 from shardlab.schema.errors import ShardlabError
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def save_tensors(path, arrays):
+    forms = {key: (array.shape, DType(array.dtype.name)) for key, array in arrays.items()}
+    stream_tensors(path, forms, iter(arrays.values()))
+
 
 ARRAY = np.arange(24.0).reshape(2, 3, 4)
 WRITERS = {
