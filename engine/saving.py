@@ -62,7 +62,7 @@ def write_plan(source: Source, flags: Sequence[Override], case: str | None, plan
     context = {"parallel_mode": "semi_auto_parallel", "mesh": sizes, "device_num": None}
     if mode == "stand_alone":
         context |= {"global_rank": None, "machine": None}
-    obeyed = mode in ("semi_auto_parallel", "auto_parallel")
+    obeyed = plan.network.spec.context.obeys_pins
     for every_layer in (True, False):
         pins = _pins(plan, mesh, obeyed, every_layer)
         text = source.rewritten(flags, case, context, pins, strip_pins=not obeyed, folder=path.parent)

@@ -105,6 +105,10 @@ class Context(Model):
     )
     seed: Count = Field(default=0, description="With a tensor's name, this decides its random values.")
 
+    @property
+    def obeys_pins(self) -> bool:
+        return self.parallel_mode in ("semi_auto_parallel", "auto_parallel")
+
     @model_validator(mode="after")
     def _resolve_devices(self) -> Self:
         devices = self._count_devices()

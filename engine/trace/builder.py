@@ -120,6 +120,9 @@ class Builder:
         return self.add(CAST, [value], name, site, {"dtype": value.dtype}).results[0]
 
     def pin(self, value: Value, name: str, layout: tuple[Strategy, Site]) -> Value:
+        # Even with its layout ignored, a pin would settle pending sums.
+        if not self.network.spec.context.obeys_pins:
+            return value
         return self.add(LAYOUT, [value], name, layout[1], strategy=layout).results[0]
 
     def declare(self, tensor: Tensor, port: Port, dims: Mapping[str, int], site: Site) -> Value:

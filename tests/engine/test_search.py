@@ -110,7 +110,7 @@ def test_the_written_spec_gives_the_same_plan_and_keeps_comments(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["stand_alone", "data_parallel", "semi_auto_parallel"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2005, 2010])
 def test_any_plan_can_be_written(tmp_path, mode, seed):
     (tmp_path / "mine.yaml").write_text(json.dumps(random_network(seed)))
     rewritten(tmp_path / "mine.yaml", [Override("context.parallel_mode", mode, "test")], tmp_path)
